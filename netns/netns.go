@@ -1,0 +1,166 @@
+// Package netns makes, pins and enters namespaces: network namespaces above all,
+// and the ipc, uts and mount namespaces that need the same care.
+//
+// It is the only package that moves a thread between namespaces. Work runs on a
+// goroutine of its own whose thread is never unlocked, so Go retires that thread
+// afterwards and the caller's never moves. Goroutines started from the work,
+// also by libraries, do not run in the namespace.
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+)
+
+// Kind is a type of namespace, named as in /proc/PID/ns.
+type Kind string
+
+// The kinds of namespace that a single thread can leave.
+const (
+	Net   Kind = "net"
+	IPC   Kind = "ipc"
+	UTS   Kind = "uts"
+	Mount Kind = "mnt"
+)
+
+func (k Kind) flag() int {
+	switch k {
+	case Net:
+		return unix.CLONE_NEWNET
+	case IPC:
+		return unix.CLONE_NEWIPC
+	case UTS:
+		return unix.CLONE_NEWUTS
+	default:
+		return unix.CLONE_NEWNS
+	}
+}
+
+// Current is the path of the calling thread's namespace of this kind.
+func (k Kind) Current() string { return "/proc/thread-self/ns/" + string(k) }
+
+// ErrGone means that a path is missing or no longer holds a namespace.
+var ErrGone = errors.New("no namespace is there")
+
+// Go cannot retire the main thread: it would park it in whatever namespace it
+// was left in, and /proc/self would describe that. Keep work off it.
+func init() { runtime.LockOSThread() }
+
+func onDoomedThread(fn func() error) error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		done <- fn()
+	}()
+	return <-done
+}
+
+// Do runs fn in the namespace at path, which may be of any kind but Mount.
+// Sockets that fn opens stay in that namespace.
+func Do(path string, fn func() error) error {
+	if _, err := Inode(path); err != nil {
+		return err
+	}
+	ns, err := os.Open(path)
+	if err != nil {
+		return fmt.Errorf("enter namespace: %w", err)
+	}
+	defer ns.Close()
+	return onDoomedThread(func() error {
+		if err := unix.Setns(int(ns.Fd()), 0); err != nil {
+			return fmt.Errorf("enter namespace %q: %w", path, err)
+		}
+		return fn()
+	})
+}
+
+// Unshare runs fn in a new namespace, which ends with fn unless fn pins or opens
+// [Kind.Current].
+func Unshare(kind Kind, fn func() error) error {
+	return onDoomedThread(func() error {
+		if err := unix.Unshare(kind.flag()); err != nil {
+			return fmt.Errorf("make %s namespace: %w", kind, err)
+		}
+		return fn()
+	})
+}
+
+// Create makes a network namespace with loopback up and pins it at path.
+func Create(path string) error {
+	return Unshare(Net, func() error {
+		if err := LoopbackUp(); err != nil {
+			return err
+		}
+		return Pin(Net.Current(), path)
+	})
+}
+
+// LoopbackUp raises the loopback interface of the calling thread's namespace.
+func LoopbackUp() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("raise loopback: %w", err)
+	}
+	defer unix.Close(fd)
+	req, err := unix.NewIfreq("lo")
+	if err == nil {
+		req.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
+		err = unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, req)
+	}
+	if err != nil {
+		return fmt.Errorf("raise loopback: %w", err)
+	}
+	return nil
+}
+
+// Pin keeps the namespace at source alive as path, which must not exist.
+func Pin(source, path string) error {
+	if err := unix.Mknod(path, unix.S_IFREG|0o400, 0); err != nil {
+		return fmt.Errorf("pin namespace at %q: %w", path, err)
+	}
+	if err := unix.Mount(source, path, "", unix.MS_BIND, ""); err != nil {
+		return errors.Join(fmt.Errorf("pin namespace at %q: %w", path, err), os.Remove(path))
+	}
+	return nil
+}
+
+// Remove undoes [Pin], or as much of it as was done. Already gone counts as done.
+func Remove(path string) error {
+	err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+	if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("unpin namespace %q: %w", path, err)
+	}
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("unpin namespace: %w", err)
+	}
+	return nil
+}
+
+// Inode identifies the namespace at path. The kernel reuses the number once the
+// namespace has ended, so compare only with one that is kept alive.
+func Inode(path string) (uint64, error) {
+	fd, err := unix.Open(path, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if errors.Is(err, unix.ENOENT) {
+		return 0, fmt.Errorf("open %q: %w", path, ErrGone)
+	} else if err != nil {
+		return 0, fmt.Errorf("open namespace %q: %w", path, err)
+	}
+	defer unix.Close(fd)
+
+	var (
+		filesystem unix.Statfs_t
+		file       unix.Stat_t
+	)
+	if err := errors.Join(unix.Fstatfs(fd, &filesystem), unix.Fstat(fd, &file)); err != nil {
+		return 0, fmt.Errorf("examine namespace %q: %w", path, err)
+	}
+	if filesystem.Type != unix.NSFS_MAGIC {
+		return 0, fmt.Errorf("open %q: %w", path, ErrGone)
+	}
+	return file.Ino, nil
+}
