@@ -1,0 +1,53 @@
+// Package atomicfile replaces files so that a reader, or a process that starts
+// after a crash, sees the old content or the new and never a mixture.
+package atomicfile
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// Write replaces the file at path. The data is on disk before the name is.
+// The directory must be one that only root can write.
+func Write(path string, data []byte, mode fs.FileMode) (err error) {
+	tmp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
+	if err != nil {
+		return fmt.Errorf("write %q: %w", path, err)
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(fmt.Errorf("write %q: %w", path, err), os.Remove(tmp.Name()))
+		}
+	}()
+	_, err = tmp.Write(data)
+	if err = errors.Join(err, tmp.Chmod(mode), tmp.Sync(), tmp.Close()); err != nil {
+		return err
+	}
+	return os.Rename(tmp.Name(), path)
+}
+
+// WriteJSON replaces the file at path with value, readable by its owner only.
+func WriteJSON[T any](path string, value T) error {
+	data, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return fmt.Errorf("encode %q: %w", path, err)
+	}
+	return Write(path, append(data, '\n'), 0o600)
+}
+
+// ReadJSON reads what [WriteJSON] wrote.
+func ReadJSON[T any](path string) (T, error) {
+	var value T
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return value, err
+	}
+	if err := json.Unmarshal(data, &value); err != nil {
+		return value, fmt.Errorf("decode %q: %w", path, err)
+	}
+	return value, nil
+}
