@@ -1,0 +1,71 @@
+# Tools that Debian does not package are kept here, outside the checkout.
+export PODNS_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/podns-tools
+export CGO_ENABLED := 1
+
+# A nomad on PATH is used, unless NOMAD_VERSION asks for another.
+export PATH := $(PODNS_TOOLS)/bin:$(PATH):/usr/sbin:/sbin:$(PODNS_TOOLS)/nomad/bin
+ifdef NOMAD_VERSION
+export PATH := $(PODNS_TOOLS)/nomad-$(NOMAD_VERSION)/bin:$(PATH)
+endif
+
+VERSION ?= $(patsubst v%,%,$(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null))
+TAGS    := seccomp,netgo,osusergo,runc_nocriu
+LDFLAGS := -s -w -linkmode external -extldflags -static $(if $(VERSION),-X podns/internal/version.Version=$(VERSION))
+
+# PACKAGES and TESTFLAGS narrow a run: make test-e2e TESTFLAGS='-run Wall -v'
+PACKAGES ?= $(shell go list -e -tags $(TAGS) ./... | grep -v '^podns/test/')
+RACE     := go test -race -tags $(TAGS),failpoints
+ISOLATE  := -count=1 -exec $(CURDIR)/scripts/isolate
+
+demo test-root test-e2e: export PODNS_BINARY := $(CURDIR)/bin/podns
+demo test-root test-e2e: export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
+demo test-root test-e2e: export PODNS_CNI_PATH ?= $(PODNS_TOOLS)/cni
+
+.NOTPARALLEL:
+.PHONY: help build build-failpoints demo proto lint vet test test-unit test-root test-e2e clean need-root
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+build: deps-build ## Build the static binary, bin/podns
+	go build -trimpath -tags $(TAGS) -ldflags '$(LDFLAGS)' -o bin/podns .
+
+build-failpoints: deps-build
+	go build -trimpath -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)' -o bin/podns-failpoints .
+
+demo: need-root deps-demo build ## Show a pod at work on a throwaway Nomad (root)
+	@scripts/isolate scripts/demo
+
+proto: deps-proto ## Regenerate the code of driver/proto
+	protoc -I driver/proto \
+		--go_out=driver/proto --go_opt=paths=source_relative \
+		--go-grpc_out=driver/proto --go-grpc_opt=paths=source_relative \
+		driver/proto/*.proto
+
+# With -trimpath, lint and vet reuse the packages that build compiled.
+lint: deps-build deps-lint ## Run golangci-lint
+	GOFLAGS="$$(go env GOFLAGS) -trimpath" golangci-lint run
+
+vet: deps-build ## Run go vet
+	go vet -trimpath -tags $(TAGS),failpoints,e2e ./...
+
+test: need-root test-unit test-root test-e2e ## Run all three tiers of tests (root)
+
+test-unit: deps-build ## Run the tests that need no privileges
+	$(RACE) $(TESTFLAGS) $(PACKAGES)
+
+test-root: need-root deps-test build build-failpoints ## Run the packages' tests in private namespaces (root)
+	$(RACE) $(ISOLATE) $(TESTFLAGS) $(PACKAGES)
+
+# These tests mostly wait for Nomad, so more of them run at once than there are cores.
+test-e2e: need-root deps-test build build-failpoints ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
+	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) ./test/...
+
+clean: ## Remove what was built
+	rm -rf bin dist
+
+deps-%:
+	@scripts/deps $*
+
+need-root:
+	@[ "$$(id -u)" = 0 ] || { echo 'make $(MAKECMDGOALS) needs root: sudo env "PATH=$$PATH" make $(MAKECMDGOALS)' >&2; exit 1; }
