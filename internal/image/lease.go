@@ -1,0 +1,67 @@
+package image
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"podns/internal/failpoint"
+)
+
+// A lease is the scratch directory of one pull. While its process has it locked,
+// collection spares it, and every layer for which it has a file of the same name.
+type lease struct {
+	store *Store
+	dir   string
+	lock  *os.File
+}
+
+func (s *Store) newLease() (*lease, error) {
+	l := &lease{store: s}
+	err := s.shared(func() (err error) {
+		if l.dir, err = os.MkdirTemp(s.path(tmpDir, ""), "pull-"); err != nil {
+			return err
+		}
+		if l.lock, err = os.Open(l.dir); err != nil {
+			return err
+		}
+		return flock(l.lock, unix.LOCK_EX)
+	})
+	if err != nil {
+		l.end()
+		return nil, err
+	}
+	failpoint.Hit("image.leased")
+	return l, nil
+}
+
+// pin keeps a layer, whether it is in the store yet or not, until the lease ends.
+func (l *lease) pin(diffID string) error {
+	return l.store.shared(func() error {
+		touch(l.store.layerDir(diffID) + recordSuffix)
+		return os.WriteFile(filepath.Join(l.dir, fileName(diffID)), nil, 0o600)
+	})
+}
+
+// end leaves whatever it cannot remove to the next collection.
+func (l *lease) end() {
+	_ = os.RemoveAll(l.dir)
+	if l.lock != nil {
+		unlock(l.lock)
+	}
+}
+
+// leased reports whether a directory belongs to a live lease.
+func leased(dir string) (bool, error) {
+	file, err := os.Open(dir)
+	if err != nil {
+		return false, err
+	}
+	defer unlock(file)
+	if err = flock(file, unix.LOCK_SH|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		return true, nil
+	}
+	return false, err
+}

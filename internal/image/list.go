@@ -1,0 +1,89 @@
+package image
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"time"
+)
+
+// Info describes a stored image.
+type Info struct {
+	ID       string    `json:"id"`
+	Refs     []string  `json:"refs"` // none once its tag has moved on
+	Size     int64     `json:"size"` // unpacked, with the layers that it shares
+	LastUsed time.Time `json:"last_used"`
+	Holders  []string  `json:"holders"`
+}
+
+// List returns the stored images, the last used first. It leaves out damaged ones.
+func (s *Store) List() ([]Info, error) {
+	var infos []Info
+	err := s.shared(func() error {
+		holds, _ := s.holds() // Holders and Collect report the damage
+		images, err := s.images(holds)
+		for _, img := range images {
+			if img.damage == nil {
+				infos = append(infos, img.Info)
+			}
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list images: %w", err)
+	}
+	slices.SortFunc(infos, func(a, b Info) int { return b.LastUsed.Compare(a.LastUsed) })
+	return infos, nil
+}
+
+// storedImage is an image's record together with all that points at it.
+type storedImage struct {
+	Info
+	path   string
+	layers []string
+	damage error // why the record cannot be read
+}
+
+func (s *Store) images(holds []hold) ([]storedImage, error) {
+	holders := map[string][]string{}
+	for _, h := range holds {
+		path := s.imagePath(h.image)
+		holders[path] = append(holders[path], h.holder)
+	}
+	refPaths, err := s.entries(refsDir)
+	if err != nil {
+		return nil, err
+	}
+	refs := map[string][]string{}
+	for _, path := range refPaths {
+		if ref, err := readRecord[refRecord](path); err == nil {
+			refs[ref.Image] = append(refs[ref.Image], ref.Ref)
+		}
+	}
+	paths, err := s.entries(imagesDir)
+	if err != nil {
+		return nil, err
+	}
+	for path := range holders {
+		if !slices.Contains(paths, path) {
+			paths = append(paths, path) // held but missing, which is damage too
+		}
+	}
+	var images []storedImage
+	for _, path := range paths {
+		record, damage := readRecord[imageRecord](path)
+		names := slices.Compact(slices.Sorted(slices.Values(refs[record.ID])))
+		info := Info{ID: record.ID, Refs: names, Size: record.Size, LastUsed: modified(path), Holders: holders[path]}
+		images = append(images, storedImage{Info: info, path: path, layers: record.Layers, damage: damage})
+	}
+	return images, nil
+}
+
+// modified returns the zero time for a missing file.
+func modified(path string) time.Time {
+	info, err := os.Lstat(path)
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
+}

@@ -1,0 +1,228 @@
+// Package registry reads manifests and blobs from OCI and Docker registries. It
+// owns image names, logins, mirrors, TLS and retries. It verifies no content.
+package registry
+
+import (
+	"context"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"path"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+	"golang.org/x/net/http/httpproxy"
+)
+
+const manifestTypes = string(types.OCIImageIndex + "," + types.OCIManifestSchema1 + "," +
+	types.DockerManifestList + "," + types.DockerManifestSchema2)
+
+// Client reads one repository of one endpoint. It is safe for concurrent use.
+type Client struct {
+	host      string
+	base      string // URL of the repository
+	certsDir  string
+	plainHTTP bool
+	impatient bool // a mirror is not retried, since the next endpoint is waiting
+	secrets   []string
+	conns     *http.Transport
+	http      http.Client
+}
+
+// Connect logs in to an endpoint, to pull ref.
+func (c Config) Connect(ctx context.Context, endpoint Endpoint, ref Ref, login Login) (*Client, error) {
+	tlsConfig, err := c.tlsConfig(endpoint.Host)
+	if err != nil {
+		return nil, err
+	}
+	proxy := httpproxy.FromEnvironment().ProxyFunc()
+	client := &Client{
+		host:      endpoint.Host,
+		plainHTTP: endpoint.plainHTTP || isLoopback(endpoint.Host) || c.isInsecure(endpoint.Host),
+		impatient: endpoint.Mirror,
+		conns: &http.Transport{
+			Proxy:                 func(req *http.Request) (*url.URL, error) { return proxy(req.URL) },
+			DialContext:           (&net.Dialer{Timeout: 15 * time.Second}).DialContext,
+			TLSClientConfig:       tlsConfig,
+			TLSHandshakeTimeout:   15 * time.Second,
+			ResponseHeaderTimeout: time.Minute,
+			IdleConnTimeout:       time.Minute,
+			DisableCompression:    true,
+		},
+	}
+	if len(c.CertsDirs) > 0 {
+		client.certsDir = filepath.Join(c.CertsDirs[0], endpoint.Host)
+	}
+	if err := client.logIn(ctx, path.Join(endpoint.prefix, ref.Repository), login); err != nil {
+		client.Close()
+		return nil, err
+	}
+	return client, nil
+}
+
+func (c *Client) logIn(ctx context.Context, repository string, login Login) error {
+	auth := authn.Anonymous
+	if !anonymous(login) {
+		auth = authn.FromConfig(login)
+		basic := base64.StdEncoding.EncodeToString([]byte(login.Username + ":" + login.Password))
+		c.secrets = []string{basic, login.Password, login.IdentityToken, login.RegistryToken}
+	}
+	var options []name.Option
+	if c.plainHTTP {
+		options = append(options, name.Insecure)
+	}
+	server, err := name.NewRegistry(c.host, options...)
+	if err != nil {
+		return err
+	}
+	// The transport changes the scheme if the server turns out to speak only HTTP.
+	c.base = "https://" + server.RegistryStr() + "/v2/" + repository
+	scopes := []string{"repository:" + repository + ":pull"}
+	return c.retry(ctx, func() (err error) {
+		c.http.Transport, err = transport.NewWithContext(ctx, server, auth, schemeGuard{c}, scopes)
+		return err
+	})
+}
+
+// schemeGuard keeps requests to HTTPS unless the operator allowed otherwise. The
+// library alone would fall back to HTTP, login and all, for any private address.
+type schemeGuard struct{ client *Client }
+
+func (g schemeGuard) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.URL.Scheme != "https" && !g.client.plainHTTP {
+		return nil, errPlainHTTP
+	}
+	return g.client.conns.RoundTrip(req)
+}
+
+// Close drops the client's connections.
+func (c *Client) Close() { c.conns.CloseIdleConnections() }
+
+// send makes one attempt at a request for the bytes of a resource from offset on.
+func (c *Client) send(ctx context.Context, method, resource string, offset int64) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.base+"/"+resource, nil)
+	if err != nil {
+		return nil, err
+	}
+	if strings.HasPrefix(resource, "manifests/") {
+		req.Header.Set("Accept", manifestTypes)
+	}
+	if offset > 0 {
+		req.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	if err := transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err != nil {
+		_ = resp.Body.Close()
+		failure := c.explain(err)
+		if seconds, err := strconv.ParseUint(resp.Header.Get("Retry-After"), 10, 32); err == nil {
+			failure.retryAfter = time.Duration(seconds) * time.Second
+		}
+		return nil, failure
+	}
+	return resp, nil
+}
+
+// head returns the headers of a resource, or nil if they cannot be had. Callers
+// then ask for the resource itself, which retries and tells the reason.
+func (c *Client) head(ctx context.Context, resource string) http.Header {
+	resp, err := c.send(ctx, http.MethodHead, resource, 0)
+	if err != nil {
+		return nil
+	}
+	_ = resp.Body.Close()
+	return resp.Header
+}
+
+// Names reports whether a tag or digest is known to name the given manifest.
+// Unlike fetching the manifest, this does not count against Docker Hub's rate limit.
+func (c *Client) Names(ctx context.Context, version, manifest string) bool {
+	return manifest != "" && c.head(ctx, "manifests/"+version).Get("Docker-Content-Digest") == manifest
+}
+
+// Serves reports whether the registry is known to let this login read a blob.
+func (c *Client) Serves(ctx context.Context, digest v1.Hash) bool {
+	return c.head(ctx, "blobs/"+digest.String()) != nil
+}
+
+// Manifest opens a manifest or an index by its tag or digest.
+func (c *Client) Manifest(ctx context.Context, version string) (io.ReadCloser, error) {
+	return c.open(ctx, "manifests/"+version)
+}
+
+// Blob opens a config or a layer.
+func (c *Client) Blob(ctx context.Context, digest v1.Hash) (io.ReadCloser, error) {
+	return c.open(ctx, "blobs/"+digest.String())
+}
+
+func (c *Client) open(ctx context.Context, resource string) (io.ReadCloser, error) {
+	d := &download{ctx: ctx, client: c, resource: resource}
+	if err := c.retry(ctx, d.connect); err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+// download is a response body that picks up where a broken connection left off.
+type download struct {
+	ctx      context.Context //nolint:containedctx // Read cannot take one
+	client   *Client
+	resource string
+
+	body     io.ReadCloser
+	offset   int64
+	failures int // since the last byte arrived
+}
+
+func (d *download) connect() error {
+	resp, err := d.client.send(d.ctx, http.MethodGet, d.resource, d.offset)
+	if err != nil {
+		return err
+	}
+	if resp.StatusCode != http.StatusPartialContent {
+		if _, err := io.CopyN(io.Discard, resp.Body, d.offset); err != nil {
+			return errors.Join(err, resp.Body.Close())
+		}
+	}
+	d.body = resp.Body
+	return nil
+}
+
+func (d *download) Read(p []byte) (int, error) {
+	for {
+		n, err := d.body.Read(p)
+		d.offset += int64(n)
+		if err == nil || errors.Is(err, io.EOF) {
+			if n > 0 {
+				d.failures = 0
+			}
+			return n, err
+		}
+		if n > 0 {
+			return n, nil // the body repeats its error at the next call
+		}
+		_ = d.body.Close()
+		if err := d.client.pause(d.ctx, d.failures, d.client.explain(err)); err != nil {
+			return 0, err
+		}
+		d.failures++
+		if err := d.client.retry(d.ctx, d.connect); err != nil {
+			return 0, err
+		}
+	}
+}
+
+func (d *download) Close() error { return d.body.Close() }

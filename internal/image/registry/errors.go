@@ -1,0 +1,138 @@
+package registry
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+)
+
+const maxReasonLength = 300
+
+var errPlainHTTP = errors.New("plain HTTP is not allowed")
+
+// Error is a failed exchange with a registry. It keeps only the text of its
+// cause, cleared of logins and of URLs, which may be signed.
+type Error struct {
+	Temporary bool
+
+	text       string
+	retryAfter time.Duration
+}
+
+func (e *Error) Error() string { return e.text }
+
+// explain turns what the HTTP stack returned into a reason and a remedy.
+func (c *Client) explain(err error) *Error {
+	var (
+		known     *Error
+		status    *transport.Error
+		untrusted *tls.CertificateVerificationError
+		withURL   *url.Error
+		text      = err.Error()
+		temporary bool
+	)
+	switch {
+	case errors.As(err, &known):
+		return known
+	case errors.As(err, &untrusted):
+		text = fmt.Sprintf("%v; put the registry's CA in a .crt file in %s", untrusted, c.certsDir)
+	case errors.As(err, &status):
+		text = c.explainStatus(status)
+		temporary = status.StatusCode == http.StatusTooManyRequests || status.StatusCode == http.StatusRequestTimeout ||
+			status.StatusCode >= http.StatusInternalServerError
+	case !c.plainHTTP && (errors.Is(err, http.ErrSchemeMismatch) || errors.Is(err, errPlainHTTP) && !brokenLink(err)):
+		text = fmt.Sprintf("%s does not keep to HTTPS; if that is intended, add it to the plugin's insecure_registries", c.host)
+	case errors.As(err, &withURL):
+		text, temporary = withURL.Err.Error(), brokenLink(err)
+	default:
+		temporary = brokenLink(err)
+	}
+	for _, secret := range c.secrets {
+		if secret != "" {
+			text = strings.ReplaceAll(text, secret, "***")
+		}
+	}
+	return &Error{text: text, Temporary: temporary}
+}
+
+// brokenLink reports whether the network failed, rather than the peer refused.
+func brokenLink(err error) bool {
+	var (
+		op   *net.OpError
+		dns  *net.DNSError
+		slow net.Error
+	)
+	switch {
+	case errors.As(err, &dns):
+		return !dns.IsNotFound
+	case errors.As(err, &op):
+		return op.Op != "remote error" // a TLS alert
+	case errors.As(err, &slow) && slow.Timeout():
+		return true
+	}
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
+}
+
+// explainStatus quotes only a registry's own errors. A job chooses the host, so
+// any other body could be a page that the job has no business reading.
+func (c *Client) explainStatus(status *transport.Error) string {
+	text := fmt.Sprintf("%s answered %d %s", c.host, status.StatusCode, http.StatusText(status.StatusCode))
+	if len(status.Errors) > 0 {
+		reason := status.Errors[0]
+		text += fmt.Sprintf(" (%.*q)", maxReasonLength, string(reason.Code)+": "+reason.Message)
+	}
+	switch status.StatusCode {
+	case http.StatusNotFound:
+		return text + "; check the image's name and tag"
+	case http.StatusUnauthorized, http.StatusForbidden:
+		if len(c.secrets) == 0 {
+			return text + "; check the image's name, or log in with the task's auth block or the plugin's auth_config"
+		}
+		return text + "; check the login, and that it may pull this image"
+	}
+	return text
+}
+
+// Backoff holds the pauses before the second and each later attempt. Tests shorten them.
+var Backoff = []time.Duration{250 * time.Millisecond, time.Second, 4 * time.Second}
+
+// maxRetryAfter bounds the wait that a registry can ask for.
+const maxRetryAfter = 30 * time.Second
+
+// retry calls attempt until it succeeds, fails for good, or has failed too often.
+func (c *Client) retry(ctx context.Context, attempt func() error) error {
+	for failures := 0; ; failures++ {
+		err := attempt()
+		if err == nil {
+			return nil
+		}
+		if err := c.pause(ctx, failures, c.explain(err)); err != nil {
+			return err
+		}
+	}
+}
+
+// pause waits for the next attempt, or returns why there is none.
+func (c *Client) pause(ctx context.Context, failures int, cause *Error) error {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if !cause.Temporary || failures >= len(Backoff) || c.impatient {
+		return cause
+	}
+	select {
+	case <-time.After(max(Backoff[failures], min(cause.retryAfter, maxRetryAfter))):
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%w after: %w", ctx.Err(), cause)
+	}
+}

@@ -1,0 +1,148 @@
+package registry
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+)
+
+const (
+	dockerHub     = "docker.io"
+	maxNameLength = 255
+	maxTagLength  = 128
+
+	digits = "0123456789"
+	lower  = "abcdefghijklmnopqrstuvwxyz"
+	upper  = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+)
+
+// Ref names an image. Exactly one of Tag and Digest is set.
+type Ref struct {
+	Host       string
+	Repository string
+	Tag        string
+	Digest     v1.Hash
+}
+
+// ParseRef reads an image name by docker's rules: Docker Hub and "latest" are
+// implied, and a digest beats a tag.
+func ParseRef(s string) (Ref, error) {
+	ref, err := parseRef(strings.TrimPrefix(s, "https://"))
+	if err != nil {
+		return Ref{}, fmt.Errorf("invalid image name %q: %w", withoutLogin(s), err)
+	}
+	return ref, nil
+}
+
+func parseRef(s string) (ref Ref, err error) {
+	if strings.Contains(s, "://") {
+		return ref, errors.New("want [registry/]name[:tag][@digest], with no scheme")
+	}
+	s, digest, pinned := strings.Cut(s, "@")
+	ref.Host, ref.Tag = dockerHub, "latest"
+	if i := strings.LastIndexByte(s, ':'); i > strings.LastIndexByte(s, '/') {
+		s, ref.Tag = s[:i], s[i+1:]
+	}
+	if pinned {
+		if ref.Digest, err = v1.NewHash(digest); err != nil {
+			return ref, errors.New(`want "sha256:" and 64 hexadecimal digits after the "@"`)
+		}
+	}
+	if !only(ref.Tag, lower+upper+digits+"_.-") || len(ref.Tag) > maxTagLength || only(ref.Tag[:1], ".-") {
+		return ref, fmt.Errorf(`a tag has 1 to %d letters, digits, "_", "." or "-", and starts with neither of the last two`, maxTagLength)
+	}
+	if pinned {
+		ref.Tag = ""
+	}
+	if host, rest, ok := strings.Cut(s, "/"); ok && (host == "localhost" || strings.ContainsAny(host, ".:")) {
+		if err := CheckHost(host); err != nil {
+			return ref, err
+		}
+		ref.Host, s = canonicalHost(host), rest
+	}
+	if ref.Host == dockerHub && !strings.Contains(s, "/") {
+		s = "library/" + s
+	}
+	ref.Repository = s
+	return ref, checkRepository(s)
+}
+
+func checkRepository(name string) error {
+	if len(name) > maxNameLength {
+		return fmt.Errorf("a name has at most %d characters", maxNameLength)
+	}
+	for part := range strings.SplitSeq(name, "/") {
+		if !only(part, lower+digits+"_.-") || strings.Trim(part, "_.-") != part {
+			return errors.New(`a name has lower-case letters and digits, with "/", ".", "_" or "-" between them`)
+		}
+	}
+	return nil
+}
+
+// CheckHost reports whether s is a host name or an address, with or without a port.
+func CheckHost(s string) error {
+	host, port := splitPort(s)
+	valid := only(host, lower+upper+digits+".-") && strings.Trim(host, ".-") == host
+	if strings.HasPrefix(host, "[") && strings.HasSuffix(host, "]") {
+		addr, err := netip.ParseAddr(host[1 : len(host)-1])
+		valid = err == nil && addr.Is6() && addr.Zone() == ""
+	}
+	if host != s {
+		_, err := strconv.ParseUint(port, 10, 16)
+		valid = valid && err == nil
+	}
+	if !valid {
+		return fmt.Errorf("registry %q is not a host or host:port", withoutLogin(s))
+	}
+	return nil
+}
+
+func splitPort(s string) (host, port string) {
+	if i := strings.LastIndexByte(s, ':'); i > strings.LastIndexByte(s, ']') {
+		return s[:i], s[i+1:]
+	}
+	return s, ""
+}
+
+// canonicalHost reduces the ways to write a registry, URLs included, to one.
+func canonicalHost(s string) string {
+	s = strings.TrimPrefix(strings.TrimPrefix(s, "https://"), "http://")
+	s, _, _ = strings.Cut(strings.ToLower(s), "/")
+	if s == "index.docker.io" || s == "registry-1.docker.io" {
+		return dockerHub
+	}
+	return s
+}
+
+// withoutLogin hides the "user:password@" that people put in front of a host.
+func withoutLogin(s string) string {
+	i := strings.LastIndexByte(s, '@')
+	if i < 0 || strings.HasPrefix(s[i:], "@sha") || !strings.Contains(s[:i], ":") {
+		return s
+	}
+	return "***" + s[i:]
+}
+
+// only reports whether s is not empty and has no characters but the allowed ones.
+func only(s, allowed string) bool { return s != "" && strings.Trim(s, allowed) == "" }
+
+// Version is the tag or the digest: what a registry finds the manifest by.
+func (r Ref) Version() string {
+	if r.Tag != "" {
+		return r.Tag
+	}
+	return r.Digest.String()
+}
+
+// String spells out all that was implied.
+func (r Ref) String() string {
+	separator := "@"
+	if r.Tag != "" {
+		separator = ":"
+	}
+	return r.Host + "/" + r.Repository + separator + r.Version()
+}
