@@ -1,0 +1,258 @@
+package catalog
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	firstRedial = 50 * time.Millisecond
+	lastRedial  = time.Second
+	// grace is how long old answers are served in silence. Every restart of the
+	// agent is a short outage, and not worth an event in each pod.
+	grace = 15 * time.Second
+)
+
+// Client is one pod's view of the catalog. It connects at the first lookup.
+type Client struct {
+	socket  string
+	grants  Grants
+	report  func(reason string)
+	wake    chan struct{} // the set of watches has changed
+	changed chan struct{}
+	stop    context.CancelFunc
+	tasks   sync.WaitGroup
+
+	mu      sync.Mutex // guards the fields below, and those of each watch
+	watches map[topic]*watch
+	outage  *time.Timer // runs from the first failure of a topic until none fails
+	told    bool        // this outage has been reported
+}
+
+type watch struct {
+	since   time.Time
+	settled chan struct{} // closed once value is set or there is no hope of that soon
+	value   *value        // the last good one
+	failure string
+}
+
+func (w *watch) isSettled() bool {
+	select {
+	case <-w.settled:
+		return true
+	default:
+		return false
+	}
+}
+
+func (w *watch) settle() {
+	if !w.isSettled() {
+		close(w.settled)
+	}
+}
+
+// NewClient returns a client of the server at socket that finds only what grants
+// allow. It calls report once for each outage of the catalog.
+func NewClient(socket string, grants Grants, report func(reason string)) *Client {
+	ctx, stop := context.WithCancel(context.Background())
+	c := &Client{
+		socket:  socket,
+		grants:  grants,
+		report:  report,
+		wake:    make(chan struct{}, 1),
+		changed: make(chan struct{}, 1),
+		stop:    stop,
+		watches: map[topic]*watch{},
+	}
+	c.tasks.Go(func() { c.run(ctx) })
+	return c
+}
+
+// Close disconnects and releases lookups that wait.
+func (c *Client) Close() {
+	c.stop()
+	c.tasks.Wait()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.outage != nil {
+		c.outage.Stop()
+	}
+}
+
+// Changed delivers a token, to one receiver, after anything has been learnt.
+func (c *Client) Changed() <-chan struct{} { return c.changed }
+
+// watch subscribes to a topic if need be, and returns its value, if it has one.
+func (c *Client) watch(t topic) (*watch, *value) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	w := c.watches[t]
+	if w == nil {
+		w = &watch{since: time.Now(), settled: make(chan struct{})}
+		c.watches[t] = w
+		signal(c.wake)
+	}
+	return w, w.value
+}
+
+// run keeps a connection from the first watch on. A new watch cuts the pause
+// between attempts short, so no lookup waits for a driver that is away.
+func (c *Client) run(ctx context.Context) {
+	defer c.settleAll()
+	var redial <-chan time.Time
+	for delay := firstRedial; ; delay = min(2*delay, lastRedial) {
+		select {
+		case <-c.wake:
+		case <-redial:
+		case <-ctx.Done():
+			return
+		}
+		var dialer net.Dialer
+		if conn, err := dialer.DialContext(ctx, "unix", c.socket); err == nil {
+			c.converse(ctx, conn)
+			delay = firstRedial
+		}
+		c.settleAll()
+		redial = time.After(delay)
+	}
+}
+
+func (c *Client) settleAll() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, w := range c.watches {
+		w.settle()
+	}
+}
+
+// converse keeps the server's subscriptions equal to the watches until the connection ends.
+func (c *Client) converse(ctx context.Context, conn net.Conn) {
+	var receiver sync.WaitGroup
+	defer receiver.Wait()
+	ctx, hangUp := context.WithCancel(ctx)
+	defer hangUp()
+	context.AfterFunc(ctx, func() { conn.Close() })
+	receiver.Go(func() {
+		defer hangUp()
+		c.receive(conn)
+	})
+
+	encoder := json.NewEncoder(conn)
+	if encoder.Encode(hello{Version: protocolVersion}) != nil {
+		return
+	}
+	sent := map[topic]*watch{}
+	for {
+		for _, r := range c.reconcile(sent) {
+			if encoder.Encode(r) != nil {
+				return
+			}
+		}
+		select {
+		case <-c.wake:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// reconcile makes sent equal to the watches and returns the requests that say so.
+func (c *Client) reconcile(sent map[topic]*watch) []request {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var requests []request
+	for t := range sent {
+		if c.watches[t] == nil {
+			delete(sent, t)
+			requests = append(requests, request{Topic: t, Drop: true})
+		}
+	}
+	for t, w := range c.watches {
+		if sent[t] != w {
+			sent[t] = w
+			requests = append(requests, request{Topic: t})
+		}
+	}
+	return requests
+}
+
+func (c *Client) receive(conn net.Conn) {
+	decoder := json.NewDecoder(conn)
+	for {
+		var u update
+		if decoder.Decode(&u) != nil {
+			return
+		}
+		c.apply(u)
+		signal(c.changed)
+	}
+}
+
+func (c *Client) apply(u update) {
+	fresh := newValue(u)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	w := c.watches[u.Topic]
+	if w == nil {
+		return
+	}
+	defer w.settle()
+	if w.failure = u.Error; w.failure != "" {
+		if c.outage == nil {
+			c.outage = time.AfterFunc(grace, c.reportOutage)
+		}
+		if w.value == nil {
+			c.outage.Reset(0)
+		}
+		return
+	}
+	w.value = fresh
+	if u.Topic.Namespace != "" && u.Topic.Service == "" {
+		c.forgetUnlisted(u.Topic.Namespace, u.Names)
+	}
+	if c.outage != nil && c.failure() == "" {
+		c.outage.Stop()
+		c.outage, c.told = nil, false
+	}
+}
+
+// forgetUnlisted bounds the watches by the services that exist. It needs c.mu held.
+func (c *Client) forgetUnlisted(namespace string, sortedNames []string) {
+	maps.DeleteFunc(c.watches, func(t topic, w *watch) bool {
+		if t.Namespace != namespace || t.Service == "" {
+			return false
+		}
+		_, listed := slices.BinarySearch(sortedNames, t.Service)
+		if !listed {
+			w.settle()
+			signal(c.wake)
+		}
+		return !listed
+	})
+}
+
+// failure returns why some topic cannot be read, or "". It needs c.mu held.
+func (c *Client) failure() string {
+	for _, w := range c.watches {
+		if w.failure != "" {
+			return w.failure
+		}
+	}
+	return ""
+}
+
+func (c *Client) reportOutage() {
+	c.mu.Lock()
+	reason := c.failure()
+	tell := reason != "" && !c.told
+	c.told = c.told || tell
+	c.mu.Unlock()
+	if tell {
+		c.report(reason)
+	}
+}

@@ -1,0 +1,225 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/publicsuffix"
+)
+
+// Patience is counted from a topic's first use, so only the first lookups wait
+// for an agent that hangs.
+const (
+	patience = 2 * time.Second
+	// The search path turns example.com into service "example" in namespace "com".
+	// Under a grant of all namespaces, only their list can rule that out.
+	publicPatience = 100 * time.Millisecond
+)
+
+// All stands for every namespace.
+const All = "*"
+
+// Grants are the namespaces in which a pod may find services. They may include [All].
+type Grants []string
+
+// Allow reports whether the grants cover a namespace, in any letter case.
+func (g Grants) Allow(namespace string) bool {
+	return g.spelling(namespace) != "" || slices.Contains(g, All)
+}
+
+// spelling returns the grant that names a namespace, or "".
+func (g Grants) spelling(namespace string) string {
+	for _, granted := range g {
+		if granted != All && strings.EqualFold(granted, namespace) {
+			return granted
+		}
+	}
+	return ""
+}
+
+// Service is a service as it was at one moment. It is never changed.
+type Service struct {
+	Namespace, Name string
+	Instances       []Instance
+	// IPv4 and IPv6 are the instances' distinct addresses, sorted.
+	IPv4, IPv6 []netip.Addr
+	// Endpoints are the distinct places to connect to, sorted.
+	Endpoints []Endpoint
+}
+
+// Endpoint is a port at either an address or a host name.
+type Endpoint struct {
+	Addr netip.Addr
+	Host string
+	Port uint16
+}
+
+// value is an update, indexed for lookups.
+type value struct {
+	names   []string
+	byLower map[string]string
+	service *Service // nil without instances
+}
+
+func newValue(u update) *value {
+	v := &value{names: u.Names, byLower: make(map[string]string, len(u.Names))}
+	for _, name := range u.Names {
+		// Of names that differ only in case, the one in lower case sorts last and wins.
+		v.byLower[strings.ToLower(name)] = name
+	}
+	if len(u.Instances) > 0 {
+		v.service = NewService(u.Topic.Namespace, u.Topic.Service, u.Instances)
+	}
+	return v
+}
+
+// NewService indexes the instances of a service.
+func NewService(namespace, name string, instances []Instance) *Service {
+	s := &Service{Namespace: namespace, Name: name, Instances: instances}
+	for _, instance := range instances {
+		endpoint := Endpoint{Host: instance.Address, Port: instance.Port}
+		if addr, err := netip.ParseAddr(instance.Address); err == nil {
+			endpoint.Addr, endpoint.Host = addr.Unmap().WithZone(""), ""
+		}
+		if endpoint.Addr.Is4() {
+			s.IPv4 = append(s.IPv4, endpoint.Addr)
+		} else if endpoint.Addr.Is6() {
+			s.IPv6 = append(s.IPv6, endpoint.Addr)
+		}
+		if instance.Address != "" && instance.Port != 0 {
+			s.Endpoints = append(s.Endpoints, endpoint)
+		}
+	}
+	slices.SortFunc(s.IPv4, netip.Addr.Compare)
+	slices.SortFunc(s.IPv6, netip.Addr.Compare)
+	slices.SortFunc(s.Endpoints, func(a, b Endpoint) int {
+		return cmp.Or(a.Addr.Compare(b.Addr), cmp.Compare(a.Host, b.Host), cmp.Compare(a.Port, b.Port))
+	})
+	s.IPv4, s.IPv6, s.Endpoints = slices.Compact(s.IPv4), slices.Compact(s.IPv6), slices.Compact(s.Endpoints)
+	return s
+}
+
+// Lookup returns a service, named in lower case. It returns nil for one that does
+// not exist, is not granted, or was never seen and cannot be read now.
+func (c *Client) Lookup(ctx context.Context, namespace, name string) *Service {
+	for {
+		service, pending := c.find(namespace, name)
+		if pending.settled == nil {
+			return service
+		}
+		select {
+		case <-pending.settled:
+		case <-time.After(time.Until(pending.deadline)):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// Cached is [Client.Lookup] for callers that cannot wait: ok is false where that would.
+func (c *Client) Cached(namespace, name string) (service *Service, ok bool) {
+	service, pending := c.find(namespace, name)
+	return service, pending.settled == nil
+}
+
+// A wait is for a topic that is on its way. The zero value is no wait.
+type wait struct {
+	settled  <-chan struct{}
+	deadline time.Time
+}
+
+// find descends through the lists of names, so that a name that does not exist
+// is answered here and leaves nothing behind.
+func (c *Client) find(namespace, name string) (*Service, wait) {
+	exact := c.grants.spelling(namespace)
+	if exact == "" {
+		if !slices.Contains(c.grants, All) {
+			return nil, wait{}
+		}
+		namespaces, pending := c.get(topic{})
+		if namespaces == nil {
+			if _, public := publicsuffix.PublicSuffix(namespace); public {
+				pending.deadline = pending.deadline.Add(publicPatience - patience)
+			}
+			return nil, pending.unlessOver()
+		}
+		if exact = namespaces.byLower[namespace]; exact == "" {
+			return nil, wait{}
+		}
+	}
+	services, pending := c.get(topic{Namespace: exact})
+	if services == nil || services.byLower[name] == "" {
+		return nil, pending.unlessOver()
+	}
+	found, pending := c.get(topic{Namespace: exact, Service: services.byLower[name]})
+	if found == nil {
+		return nil, pending.unlessOver()
+	}
+	return found.service, wait{}
+}
+
+// get returns a topic's value, or else the wait for it, if there is any hope.
+func (c *Client) get(t topic) (*value, wait) {
+	w, v := c.watch(t)
+	if v != nil {
+		return v, wait{}
+	}
+	if w.isSettled() {
+		_, v = c.watch(t) // it may have settled with a value just now
+		return v, wait{}
+	}
+	return nil, wait{settled: w.settled, deadline: w.since.Add(patience)}
+}
+
+func (w wait) unlessOver() wait {
+	if time.Now().Before(w.deadline) {
+		return w
+	}
+	return wait{}
+}
+
+// List returns the services of those namespaces that are granted, sorted. [All]
+// stands for every granted one. It does not wait: while answers are on their way,
+// or if none could be had, ok is false, and [Client.Changed] says when to call again.
+func (c *Client) List(namespaces []string) (services []*Service, ok bool) {
+	var answered, waiting bool
+	get := func(t topic) *value {
+		v, pending := c.get(t)
+		waiting = waiting || pending.settled != nil
+		if v == nil {
+			return &value{}
+		}
+		answered = answered || t.Namespace != ""
+		return v
+	}
+
+	var exact []string
+	for _, namespace := range namespaces {
+		switch spelling := c.grants.spelling(namespace); {
+		case spelling != "":
+			exact = append(exact, spelling)
+		case namespace == All && slices.Contains(c.grants, All):
+			exact = append(append(exact, get(topic{}).names...), c.grants...)
+		case namespace == All:
+			exact = append(exact, c.grants...)
+		case c.grants.Allow(namespace):
+			exact = append(exact, cmp.Or(get(topic{}).byLower[strings.ToLower(namespace)], namespace))
+		}
+	}
+	slices.Sort(exact)
+	for _, namespace := range slices.Compact(exact) {
+		if namespace == All {
+			continue
+		}
+		for _, name := range get(topic{Namespace: namespace}).names {
+			if service := get(topic{Namespace: namespace, Service: name}).service; service != nil {
+				services = append(services, service)
+			}
+		}
+	}
+	return services, answered && !waiting
+}

@@ -1,0 +1,161 @@
+package catalog
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
+)
+
+// Serve answers clients on a unix socket at path until ctx ends. It asks nothing
+// of Nomad until a client subscribes to something.
+func Serve(ctx context.Context, config Config, path string, log hclog.Logger) error {
+	a, err := newAgent(config)
+	if err != nil {
+		return err
+	}
+	defer a.transport.CloseIdleConnections()
+	listener, err := listen(path)
+	if err != nil {
+		return fmt.Errorf("serve the service catalog: %w", err)
+	}
+	context.AfterFunc(ctx, func() { listener.Close() })
+
+	h := &hub{agent: a, log: log, feeds: map[topic]*feed{}}
+	defer h.tasks.Wait()
+	for {
+		conn, err := listener.AcceptUnix()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return nil
+		case err != nil:
+			log.Warn("cannot accept a client of the service catalog", "error", err)
+			time.Sleep(retryDelay)
+		default:
+			h.tasks.Go(func() { h.serve(ctx, conn) })
+		}
+	}
+}
+
+func listen(path string) (*net.UnixListener, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	// By the time that this listener closes, the path may be its successor's.
+	listener.SetUnlinkOnClose(false)
+	if err := os.Chmod(path, 0o600); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	return listener, nil
+}
+
+// fromOwnUser closes the gap between the socket's creation and its chmod.
+func fromOwnUser(conn *net.UnixConn) bool {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false
+	}
+	var own bool
+	err = raw.Control(func(fd uintptr) {
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		own = err == nil && int(peer.Uid) == os.Geteuid()
+	})
+	return err == nil && own
+}
+
+func (h *hub) serve(ctx context.Context, conn *net.UnixConn) {
+	connected, hangUp := context.WithCancel(ctx)
+	defer hangUp()
+	context.AfterFunc(connected, func() { conn.Close() })
+
+	var greeting hello
+	decoder := json.NewDecoder(conn)
+	if !fromOwnUser(conn) || decoder.Decode(&greeting) != nil {
+		return
+	}
+	s := &session{wake: make(chan struct{}, 1)}
+	h.tasks.Go(func() {
+		defer hangUp()
+		s.send(connected, conn)
+	})
+
+	topics := map[topic]struct{}{}
+	defer func() {
+		for t := range topics {
+			h.unsubscribe(t, s)
+		}
+	}()
+	for {
+		var r request
+		switch {
+		case decoder.Decode(&r) != nil:
+			return
+		case greeting.Version != protocolVersion:
+			s.reject(r.Topic, greeting.Version)
+		case r.Drop:
+			delete(topics, r.Topic)
+			h.unsubscribe(r.Topic, s)
+		default:
+			topics[r.Topic] = struct{}{}
+			h.subscribe(ctx, r.Topic, s)
+		}
+	}
+}
+
+// A session is the way out to one client. It holds only the newest update of
+// each topic, so a client that stops reading delays nobody and costs little.
+type session struct {
+	wake chan struct{}
+
+	mu     sync.Mutex // guards unsent
+	unsent map[topic][]byte
+}
+
+func (s *session) enqueue(t topic, encoded []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.unsent == nil {
+		s.unsent = map[topic][]byte{}
+	}
+	s.unsent[t] = encoded
+	signal(s.wake)
+}
+
+// reject answers a shim that is newer than this driver, as after a downgrade.
+func (s *session) reject(t topic, version int) {
+	reason := fmt.Sprintf("the pod speaks version %d of the catalog protocol and the driver %d; restart the allocation", version, protocolVersion)
+	if encoded, err := json.Marshal(update{Topic: t, Error: reason}); err == nil {
+		s.enqueue(t, encoded)
+	}
+}
+
+func (s *session) send(ctx context.Context, conn net.Conn) {
+	for {
+		select {
+		case <-s.wake:
+		case <-ctx.Done():
+			return
+		}
+		s.mu.Lock()
+		batch := s.unsent
+		s.unsent = nil
+		s.mu.Unlock()
+		for _, encoded := range batch {
+			if _, err := conn.Write(encoded); err != nil {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,125 @@
+package resolver
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"io"
+	"net"
+	"net/netip"
+	"time"
+)
+
+// A server has this long to answer. The last has longer, as nobody waits behind it.
+const (
+	serverTimeout     = 2 * time.Second
+	lastServerTimeout = 5 * time.Second
+)
+
+// Forwarder says where names outside the zone are sent.
+type Forwarder struct {
+	// Servers is called for each query. They are tried in order.
+	Servers func() []netip.AddrPort
+	// Dial connects over "udp" or "tcp".
+	Dial func(ctx context.Context, network string, server netip.AddrPort) (net.Conn, error)
+}
+
+// forward relays a query unchanged, over the transport that it came by. It
+// returns nil if no server answered.
+func (f Forwarder) forward(ctx context.Context, q *query) []byte {
+	var last []byte
+	servers := f.Servers()
+	for i, server := range servers {
+		timeout := serverTimeout
+		if i == len(servers)-1 {
+			timeout = lastServerTimeout
+		}
+		response, err := f.exchange(ctx, q, server, timeout)
+		if err != nil {
+			continue
+		}
+		last = response
+		// These are the codes on which the C library asks the next server.
+		if rcode := flagsOf(response) & maskRcode; rcode != rcodeServerFailure && rcode != rcodeNotImplemented && rcode != rcodeRefused {
+			break
+		}
+	}
+	return last
+}
+
+// exchange uses a socket of its own, so that each query has a random port.
+func (f Forwarder) exchange(ctx context.Context, q *query, server netip.AddrPort, timeout time.Duration) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	network, ask := "udp", askUDP
+	if q.tcp {
+		network, ask = "tcp", askTCP
+	}
+	conn, err := f.Dial(ctx, network, server)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	return ask(conn, q)
+}
+
+func askUDP(conn net.Conn, q *query) ([]byte, error) {
+	if _, err := conn.Write(q.packet); err != nil {
+		return nil, err
+	}
+	buf := make([]byte, min(q.limit, maxQuerySize)+1)
+	for {
+		n, err := conn.Read(buf)
+		switch {
+		case err != nil:
+			return nil, err
+		case !q.isAnsweredBy(buf[:n]):
+			// Stray or forged: the true answer may yet come.
+		case n == len(buf):
+			return emptyReply(buf, q, rcodeSuccess, flagTruncated), nil
+		default:
+			return buf[:n], nil
+		}
+	}
+}
+
+func askTCP(conn net.Conn, q *query) ([]byte, error) {
+	if err := writeFramed(conn, q.packet); err != nil {
+		return nil, err
+	}
+	response, err := readFramed(conn)
+	if err == nil && !q.isAnsweredBy(response) {
+		return nil, errMalformed
+	}
+	return response, err
+}
+
+// isAnsweredBy allows for servers that leave the question out of an error.
+func (q *query) isAnsweredBy(response []byte) bool {
+	if len(response) < headerSize || isQuery(response) || uint16At(response, 0) != uint16At(q.packet, 0) {
+		return false
+	}
+	if questions.count(response) == 0 {
+		return flagsOf(response)&maskRcode != rcodeSuccess
+	}
+	rest := response[headerSize:]
+	return len(rest) >= len(q.question) && lowerASCII(rest[:len(q.name)]) == q.name &&
+		bytes.HasPrefix(rest[len(q.name):], q.question[len(q.name):])
+}
+
+func readFramed(r io.Reader) ([]byte, error) {
+	var size [2]byte
+	if _, err := io.ReadFull(r, size[:]); err != nil {
+		return nil, err
+	}
+	message := make([]byte, uint16At(size[:], 0))
+	_, err := io.ReadFull(r, message)
+	return message, err
+}
+
+func writeFramed(w io.Writer, message []byte) error {
+	frame := net.Buffers{binary.BigEndian.AppendUint16(nil, uint16(len(message))), message}
+	_, err := frame.WriteTo(w)
+	return err
+}
