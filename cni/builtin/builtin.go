@@ -1,0 +1,188 @@
+// Package builtin is podns's own network: a bridge, a veth pair and addresses for
+// each pod, masquerade, and ports in nftables maps. The driver uses it through
+// [Network], and CNI runtimes through [Main].
+//
+// Both share the leases under /run/podns/net, and those are the truth: a lease is
+// written before what it describes and erased after, and the bridge and the rules
+// can be rebuilt from the leases at any time. Adding or removing a pod looks only
+// at that pod's links, files and map elements, so its cost does not grow with the
+// number of pods.
+//
+// Errors that a retry will not cure match [cni.ErrConfig].
+package builtin
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+
+	"github.com/containernetworking/cni/pkg/utils"
+
+	"podns/cni"
+	"podns/internal/atomicfile"
+	"podns/internal/failpoint"
+)
+
+// Port forwards a port of the host to a pod.
+type Port = cni.Port
+
+// Attachment asks for a pod's interface. A pod has at most one on each bridge.
+type Attachment struct {
+	ID        string
+	NetNS     string
+	Interface string // eth0 if empty
+	Ports     []Port
+}
+
+// Address is one that a pod was given.
+type Address struct {
+	Prefix  netip.Prefix `json:"prefix"`  // the pod's address, with the subnet's length
+	Gateway netip.Addr   `json:"gateway"` // the host, as the pod reaches it
+}
+
+// Network is a bridge with its settings. It holds no state of its own, and any
+// number of goroutines and processes may use the same bridge at once.
+type Network struct {
+	settings Settings
+	name     string // of the conflist; empty for the driver
+}
+
+// New returns the network that settings describe, without touching the host.
+func New(settings Settings) *Network { return &Network{settings: settings.normal()} }
+
+// Publish makes these the settings of conflists that give none.
+func (n *Network) Publish() error {
+	if err := n.settings.Validate(); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(stateRoot, 0o700); err != nil {
+		return fmt.Errorf("publish network settings: %w", err)
+	}
+	return atomicfile.WriteJSON(publishedPath, published{header{formatVersion}, n.settings})
+}
+
+// Add connects a pod and returns its addresses, IPv4 first. It makes the bridge if
+// need be. Repeating it keeps a connection that works and replaces one that does not.
+func (n *Network) Add(a Attachment) ([]Address, error) {
+	l, err := n.add(a)
+	if err != nil {
+		return nil, fmt.Errorf("connect to bridge %q: %w", n.settings.Bridge, err)
+	}
+	return l.Addrs, nil
+}
+
+func (n *Network) add(a Attachment) (_ *lease, err error) {
+	a.Interface = cmp.Or(a.Interface, cni.Primary)
+	if err := errors.Join(n.settings.Validate(), validateID(a.ID)); err != nil {
+		return nil, err
+	}
+	if _, err := bind(a.Ports, n.settings.addresses(0)); err != nil {
+		return nil, err
+	}
+	pod, err := openPod(a.NetNS)
+	if err != nil {
+		return nil, err
+	}
+	defer pod.close()
+	b, err := openBridge(n.settings.Bridge)
+	if err != nil {
+		return nil, err
+	}
+	defer b.close()
+	if err := b.prepare(n.settings); err != nil {
+		return nil, err
+	}
+
+	switch old, err := b.lease(a.ID); {
+	case errors.Is(err, fs.ErrNotExist):
+	case err != nil:
+		return nil, err
+	case !old.damaged() && old.Interface != a.Interface:
+		return nil, cni.ConfigErrorf("the pod is already on it, as %s", old.Interface)
+	case b.checkVeth(old, pod) == nil:
+		return old, b.setPorts(old, a.Ports)
+	default:
+		if err := b.release(old); err != nil {
+			return nil, err
+		}
+	}
+
+	l := &lease{ID: a.ID, Network: n.name, Interface: a.Interface}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, b.release(l))
+		}
+	}()
+	if err := b.allocate(l, n.settings); err != nil {
+		return nil, err
+	}
+	// Ports come last: a packet forwarded before the pod can answer ARP would
+	// hold up all that follow for a second.
+	if err := b.addVeth(l, pod); err != nil {
+		return nil, err
+	}
+	return l, b.setPorts(l, a.Ports)
+}
+
+// SetPorts replaces a pod's ports. Connections to those that stay are not disturbed.
+func (n *Network) SetPorts(id string, ports []Port) error {
+	found := false
+	err := eachLease(id, func(b *bridge, l *lease) error {
+		if l.Network != n.name {
+			return nil
+		}
+		found = true
+		return b.setPorts(l, ports)
+	})
+	if err == nil && !found {
+		err = errors.New("it is not on the built-in network")
+	}
+	if err != nil {
+		return fmt.Errorf("set the ports of pod %q: %w", id, err)
+	}
+	return nil
+}
+
+// Del undoes [Network.Add], or as much of it as was done, whatever the settings
+// were then and whether or not the namespace is still there.
+func (n *Network) Del(id string) error {
+	err := eachLease(id, func(b *bridge, l *lease) error {
+		if l.Network != n.name && !l.damaged() {
+			return nil
+		}
+		return b.release(l)
+	})
+	if err != nil {
+		return fmt.Errorf("disconnect pod %q: %w", id, err)
+	}
+	return nil
+}
+
+// release frees all that a lease holds. The slow part is left for [bridge.close].
+func (b *bridge) release(l *lease) error {
+	if err := b.setPorts(l, nil); err != nil {
+		return err
+	}
+	if err := b.unplugVeth(l); err != nil {
+		return err
+	}
+	failpoint.Hit("builtin.unplugged")
+	if err := b.eraseLease(l); err != nil {
+		return err
+	}
+	failpoint.Hit("builtin.released")
+	if l.damaged() { // its ports are unknown
+		return b.rebuildRules()
+	}
+	return nil
+}
+
+func validateID(id string) error {
+	if err := utils.ValidateContainerID(id); err != nil {
+		return cni.ConfigErrorf("pod ID %q: %w", id, err)
+	}
+	return nil
+}

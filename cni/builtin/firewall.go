@@ -1,0 +1,164 @@
+package builtin
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+)
+
+// A firewall is one of the host's four possible iptables FORWARD chains. A drop
+// there beats any accept in our own table, so the bridge needs rules in it, and only
+// the host's iptables writes them in a form that the host's iptables can read.
+type firewall struct {
+	IPv6   bool `json:"ipv6"`
+	Legacy bool `json:"legacy"`
+	Drops  bool `json:"drops"` // its policy is DROP; not known of a legacy one
+}
+
+// firewalls lists the FORWARD chains that exist, without running a program.
+func (t *table) firewalls() []firewall {
+	var found []firewall
+	for _, f := range []family{ipv4, ipv6} {
+		chain, err := t.conn.ListChain(&nftables.Table{Family: nftables.TableFamily(f), Name: "filter"}, "FORWARD")
+		if err == nil {
+			found = append(found, firewall{IPv6: f == ipv6, Drops: drops(chain)})
+		}
+		if legacyLoaded(f) {
+			found = append(found, firewall{IPv6: f == ipv6, Legacy: true})
+		}
+	}
+	return found
+}
+
+func drops(chain *nftables.Chain) bool {
+	return chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop
+}
+
+func legacyLoaded(f family) bool {
+	path := "/proc/thread-self/net/ip_tables_names"
+	if f == ipv6 {
+		path = "/proc/thread-self/net/ip6_tables_names"
+	}
+	tables, _ := os.ReadFile(path) // missing if the module is not loaded
+	return slices.Contains(strings.Fields(string(tables)), "filter")
+}
+
+// legacyShape changes when a rule is added to or removed from a legacy filter table.
+// It is struct ipt_getinfo for each family: the chains' offsets and the total size.
+type legacyShape [2][84]byte
+
+func readLegacyShape() (shape legacyShape) {
+	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
+	for i, f := range []family{ipv4, ipv6} {
+		if !legacyLoaded(f) { // asking would load it
+			continue
+		}
+		level := unix.SOL_IP
+		if f == ipv6 {
+			level = unix.SOL_IPV6
+		}
+		fd, err := unix.Socket(int(f), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			continue
+		}
+		copy(shape[i][:], "filter")
+		size := uint32(len(shape[i]))
+		_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), getInfo,
+			uintptr(unsafe.Pointer(&shape[i])), uintptr(unsafe.Pointer(&size)), 0)
+		_ = unix.Close(fd)
+	}
+	return shape
+}
+
+func (f firewall) String() string {
+	name, backend := "iptables", "-nft"
+	if f.IPv6 {
+		name = "ip6tables"
+	}
+	if f.Legacy {
+		backend = "-legacy"
+	}
+	return name + backend
+}
+
+func (f firewall) run(args ...string) (string, error) {
+	plain, _, _ := strings.Cut(f.String(), "-")
+	for _, name := range []string{f.String(), "/usr/sbin/" + f.String(), plain, "/usr/sbin/" + plain} {
+		program, err := exec.LookPath(name)
+		if err != nil {
+			continue
+		}
+		return runIptables(program, args)
+	}
+	return "", fmt.Errorf("%s: %w", f, exec.ErrNotFound)
+}
+
+func runIptables(program string, args []string) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, program, append([]string{"-w"}, args...)...).CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s %s: %w: %s", program, strings.Join(args, " "), err, bytes.TrimSpace(out))
+	}
+	return string(out), nil
+}
+
+// missing returns the iptables commands that would let the bridge's traffic through.
+// The rules go last, or just before one that refuses everything, so the operator's
+// own rules still decide first.
+func (f firewall) missing(bridge string) ([][]string, error) {
+	listing, err := f.run("-S", "FORWARD")
+	if err != nil {
+		if f.Drops || (f.Legacy && !errors.Is(err, exec.ErrNotFound)) {
+			return nil, err
+		}
+		return nil, nil // not iptables' chain after all, and not known to be in the way
+	}
+	rules := slices.DeleteFunc(strings.Split(listing, "\n"), func(line string) bool { return !strings.HasPrefix(line, "-A ") })
+	end := slices.IndexFunc(rules, func(rule string) bool {
+		return rule == "-A FORWARD -j DROP" || strings.HasPrefix(rule, "-A FORWARD -j REJECT")
+	})
+	if end < 0 {
+		// Nothing tells of a change to a legacy policy, so be ready for it.
+		if !f.Drops && !f.Legacy {
+			return nil, nil
+		}
+		end = len(rules)
+	}
+	var commands [][]string
+	for _, rule := range []string{
+		"-o " + bridge + " -m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j ACCEPT",
+		"-i " + bridge + " -j ACCEPT",
+	} {
+		if !slices.Contains(rules[:end], "-A FORWARD "+rule) {
+			commands = append(commands, append([]string{"-I", "FORWARD", strconv.Itoa(end + 1)}, strings.Fields(rule)...))
+		}
+	}
+	return commands, nil
+}
+
+// openFirewalls lets the bridge's traffic through, and reports whether that took a change.
+func openFirewalls(firewalls []firewall, bridge string) (changed bool, err error) {
+	for _, f := range firewalls {
+		commands, err := f.missing(bridge)
+		for i := 0; err == nil && i < len(commands); i++ {
+			_, err = f.run(commands[i]...)
+			changed = true
+		}
+		if err != nil {
+			return changed, fmt.Errorf("let pods through the FORWARD chain: %w", err)
+		}
+	}
+	return changed, nil
+}

@@ -1,0 +1,172 @@
+package builtin
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"podns/cni"
+)
+
+// Sysctls are those of the calling thread's network namespace.
+const sysctlRoot = "/proc/sys/net/"
+
+func sysctl(key string) string {
+	value, _ := os.ReadFile(sysctlRoot + key) // unreadable counts as unset
+	return strings.TrimSpace(string(value))
+}
+
+func setSysctl(key, value string) error {
+	return os.WriteFile(sysctlRoot+key, []byte(value), 0o600)
+}
+
+// tuneIPv6 prepares a link that is still down. It takes no routes from pods'
+// advertisements and does not probe for duplicates. If IPv6 is not wanted it gets no
+// address, and so sends none of the multicast that the bridge copies to every pod.
+func tuneIPv6(link string, wanted bool) error {
+	conf := "ipv6/conf/" + link + "/"
+	err := errors.Join(setSysctl(conf+"accept_ra", "0"), setSysctl(conf+"accept_dad", "0"))
+	switch {
+	case errors.Is(err, fs.ErrNotExist) && wanted:
+		return cni.ConfigErrorf("the kernel offers no IPv6 on %s: remove the IPv6 subnet from network.subnets", link)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case wanted:
+		return errors.Join(err, setSysctl(conf+"disable_ipv6", "0"))
+	default:
+		return errors.Join(err, setSysctl(conf+"addr_gen_mode", "1"))
+	}
+}
+
+func forwardingKey(subnet netip.Prefix) string {
+	if subnet.Addr().Is4() {
+		return "ipv4/ip_forward"
+	}
+	return "ipv6/conf/all/forwarding"
+}
+
+func checkForwarding(subnets []netip.Prefix) error {
+	for _, subnet := range subnets {
+		if key := forwardingKey(subnet); sysctl(key) == "0" {
+			return fmt.Errorf("sysctl net.%s is 0", strings.ReplaceAll(key, "/", "."))
+		}
+	}
+	return nil
+}
+
+func enableForwarding(subnets []netip.Prefix) error {
+	for _, subnet := range subnets {
+		key := forwardingKey(subnet)
+		if sysctl(key) != "0" {
+			continue
+		}
+		if subnet.Addr().Is6() {
+			if err := keepRouterAdvertisements(); err != nil {
+				return err
+			}
+		}
+		if err := setSysctl(key, "1"); err != nil {
+			return fmt.Errorf("enable forwarding: %w", err)
+		}
+	}
+	return nil
+}
+
+// keepRouterAdvertisements saves the host's own IPv6 default route. A host that
+// forwards drops the routes it learnt, except on links where accept_ra is 2.
+func keepRouterAdvertisements() error {
+	routes, err := hostRoutes()
+	if err != nil {
+		return err
+	}
+	for _, r := range routes {
+		if r.dst.Addr().Is4() || r.dst.Bits() != 0 {
+			continue
+		}
+		if key := "ipv6/conf/" + r.link().Name + "/accept_ra"; sysctl(key) == "1" {
+			if err := setSysctl(key, "2"); err != nil {
+				return fmt.Errorf("keep the host's IPv6 default route: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+type route struct {
+	dst       netip.Prefix
+	linkIndex int
+	mtu       int
+}
+
+// link returns zero attributes if the route's link has gone since.
+func (r route) link() netlink.LinkAttrs {
+	link, err := netlink.LinkByIndex(r.linkIndex)
+	if err != nil {
+		return netlink.LinkAttrs{}
+	}
+	return *link.Attrs()
+}
+
+// hostRoutes lists the unicast routes of the main table, IPv4 and best metric first.
+func hostRoutes() ([]route, error) {
+	all, err := netlink.RouteList(nil, netlink.FAMILY_ALL)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, fmt.Errorf("list the host's routes: %w", err)
+	}
+	var routes []route
+	for _, r := range all {
+		if r.Dst == nil || r.Type != unix.RTN_UNICAST {
+			continue
+		}
+		if len(r.MultiPath) > 0 {
+			r.LinkIndex = r.MultiPath[0].LinkIndex
+		}
+		addr, _ := netip.AddrFromSlice(r.Dst.IP)
+		bits, _ := r.Dst.Mask.Size()
+		routes = append(routes, route{netip.PrefixFrom(addr.Unmap(), bits), r.LinkIndex, r.MTU})
+	}
+	return routes, nil
+}
+
+func defaultMTU() int {
+	routes, _ := hostRoutes() // without them, Ethernet's is the best guess
+	for _, r := range routes {
+		if r.dst.Bits() != 0 {
+			continue
+		}
+		if r.mtu != 0 {
+			return r.mtu
+		}
+		if mtu := r.link().MTU; mtu != 0 {
+			return min(mtu, 65535)
+		}
+	}
+	return 1500
+}
+
+// checkOverlap refuses a subnet that would hide, or be hidden by, a route of the host.
+func checkOverlap(s Settings) error {
+	routes, err := hostRoutes()
+	if err != nil {
+		return err
+	}
+	for _, r := range routes {
+		// Shorter ones are default routes, or the pieces that VPNs cut them into.
+		if r.dst.Bits() < 8 {
+			continue
+		}
+		for _, subnet := range s.Subnets {
+			if r.dst.Overlaps(subnet) && r.link().Name != s.Bridge {
+				return cni.ConfigErrorf("subnet %s overlaps the host's route to %s on %s: set another in network.subnets",
+					subnet, r.dst, r.link().Name)
+			}
+		}
+	}
+	return nil
+}

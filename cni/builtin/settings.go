@@ -1,0 +1,107 @@
+package builtin
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"podns/cni"
+)
+
+// The defaults for [Settings].
+const (
+	DefaultBridge = "podns0"
+	DefaultSubnet = "172.26.80.0/20"
+)
+
+// Settings describe a network. A zero field means its default.
+type Settings struct {
+	Bridge  string         `json:"bridge"`
+	Subnets []netip.Prefix `json:"subnets"` // at most one of each family
+	MTU     int            `json:"mtu"`     // 0: that of the host's default route
+}
+
+// Defaults returns the settings of an empty network block.
+func Defaults() Settings { return Settings{}.normal() }
+
+// normal fills in the defaults and puts IPv4 first.
+func (s Settings) normal() Settings {
+	s.Bridge = cmp.Or(s.Bridge, DefaultBridge)
+	if len(s.Subnets) == 0 {
+		s.Subnets = []netip.Prefix{netip.MustParsePrefix(DefaultSubnet)}
+	}
+	s.Subnets = slices.SortedFunc(slices.Values(s.Subnets), netip.Prefix.Compare)
+	return s
+}
+
+func (s Settings) equal(other Settings) bool {
+	return s.Bridge == other.Bridge && s.MTU == other.MTU && slices.Equal(s.Subnets, other.Subnets)
+}
+
+// Validate checks the settings by themselves, not against the host.
+// Its errors match [cni.ErrConfig].
+func (s Settings) Validate() error {
+	s = s.normal()
+	var errs []error
+	if !validBridge(s.Bridge) {
+		errs = append(errs, cni.ConfigErrorf(`bridge is %q: use up to 15 letters, digits, "_" and "-"`, s.Bridge))
+	}
+	minMTU := 68
+	for i, subnet := range s.Subnets {
+		errs = append(errs, validateSubnet(subnet))
+		if i > 0 && subnet.Addr().Is4() == s.Subnets[i-1].Addr().Is4() {
+			errs = append(errs, cni.ConfigErrorf("subnets has both %s and %s: give at most one of IPv4 and one of IPv6", s.Subnets[i-1], subnet))
+		}
+		if subnet.Addr().Is6() {
+			minMTU = 1280
+		}
+	}
+	if s.MTU != 0 && (s.MTU < minMTU || s.MTU > 65535) {
+		errs = append(errs, cni.ConfigErrorf("mtu is %d: use %d to 65535, or 0 for that of the default route", s.MTU, minMTU))
+	}
+	return errors.Join(errs...)
+}
+
+func validBridge(name string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+	return len(name) <= 15 && strings.Trim(name, allowed) == "" && !strings.HasPrefix(name, "-")
+}
+
+func validateSubnet(subnet netip.Prefix) error {
+	switch addr := subnet.Addr(); {
+	case !subnet.IsValid() || !addr.IsGlobalUnicast() || addr.Is4In6():
+		return cni.ConfigErrorf("subnets has %s: use a unicast range such as %s", subnet, DefaultSubnet)
+	case subnet != subnet.Masked():
+		return cni.ConfigErrorf("subnets has %s, which is an address: its subnet is %s", subnet, subnet.Masked())
+	case addr.BitLen()-subnet.Bits() < 2:
+		return cni.ConfigErrorf("subnets has %s, which has no room for a pod: use /%d or larger", subnet, addr.BitLen()-2)
+	}
+	return nil
+}
+
+// capacity is the number of pods that the subnets have addresses for. The first
+// address names the subnet, the second is the gateway, and the last is broadcast.
+func (s Settings) capacity() int {
+	hostBits := 16 // far more than a bridge has ports
+	for _, subnet := range s.Subnets {
+		hostBits = min(hostBits, subnet.Addr().BitLen()-subnet.Bits())
+	}
+	return 1<<hostBits - 3
+}
+
+// addresses returns those of the pod in a slot below capacity, one in each subnet.
+func (s Settings) addresses(slot int) []Address {
+	var addrs []Address
+	for _, subnet := range s.Subnets {
+		ip, offset := subnet.Addr().AsSlice(), slot+2
+		ip[len(ip)-2] |= byte(offset >> 8)
+		ip[len(ip)-1] |= byte(offset)
+		addr, _ := netip.AddrFromSlice(ip)
+		addrs = append(addrs, Address{Prefix: netip.PrefixFrom(addr, subnet.Bits()), Gateway: gateway(subnet)})
+	}
+	return addrs
+}
+
+func gateway(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }

@@ -1,0 +1,183 @@
+package builtin
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// A table is a connection to one bridge's nftables table.
+type table struct {
+	*nftables.Table
+	bridge string
+	conn   *nftables.Conn
+	socket *netlink.Conn
+}
+
+func openTable(bridge string) (*table, error) {
+	t := &table{Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "podns_" + bridge}, bridge: bridge}
+	var err error
+	t.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(socket *netlink.Conn) error {
+		t.socket = socket
+		// A transaction is one datagram, and a rebuild's holds every port of the node.
+		return errors.Join(socket.SetWriteBuffer(16<<20), socket.SetReadBuffer(16<<20))
+	}))
+	if err != nil {
+		return nil, fmt.Errorf("open nftables: %w", err)
+	}
+	return t, nil
+}
+
+func (t *table) close() { _ = t.conn.CloseLasting() }
+
+// A portMap is one of the four maps from a host's port to a pod's.
+type portMap struct {
+	family
+	anyAddr bool // the key has no host address
+}
+
+func portMaps() []portMap {
+	return []portMap{{ipv4, false}, {ipv4, true}, {ipv6, false}, {ipv6, true}}
+}
+
+func (t *table) set(m portMap) *nftables.Set {
+	name, addr := "ports4", nftables.TypeIPAddr
+	if m.family == ipv6 {
+		name, addr = "ports6", nftables.TypeIP6Addr
+	}
+	key := []nftables.SetDatatype{nftables.TypeInetProto, nftables.TypeInetService}
+	if !m.anyAddr {
+		name, key = "addr_"+name, append(key, addr)
+	}
+	return &nftables.Set{
+		Table: t.Table, Name: name, IsMap: true,
+		KeyType:  nftables.MustConcatSetType(key...),
+		DataType: nftables.MustConcatSetType(addr, nftables.TypeInetService),
+	}
+}
+
+// elements returns those of bindings that belong in m. Each field of a key or a
+// value is padded to four bytes.
+func (m portMap) elements(bindings []binding) []nftables.SetElement {
+	port := func(to []byte, p netip.AddrPort) []byte {
+		return append(binary.BigEndian.AppendUint16(to, p.Port()), 0, 0)
+	}
+	var elements []nftables.SetElement
+	for _, x := range bindings {
+		host := x.Host.Addr()
+		if m != (portMap{familyOf(host), host.IsUnspecified()}) {
+			continue
+		}
+		key := port([]byte{x.Protocol, 0, 0, 0}, x.Host)
+		if !m.anyAddr {
+			key = append(key, host.AsSlice()...)
+		}
+		elements = append(elements, nftables.SetElement{Key: key, Val: port(x.Pod.Addr().AsSlice(), x.Pod)})
+	}
+	return elements
+}
+
+// queue adds an operation on the elements of bindings to the next transaction.
+func (t *table) queue(op func(*nftables.Set, []nftables.SetElement) error, bindings []binding) error {
+	for _, m := range portMaps() {
+		// A message's elements share one attribute, which holds 64 KiB.
+		for chunk := range slices.Chunk(m.elements(bindings), 512) {
+			if err := op(t.set(m), chunk); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (t *table) add(bindings []binding) error {
+	return errors.Join(t.queue(t.conn.SetAddElements, bindings), t.commit())
+}
+
+// remove adds the elements first, since deleting a missing one is an error.
+func (t *table) remove(bindings []binding) error {
+	return errors.Join(t.queue(t.conn.SetAddElements, bindings), t.queue(t.conn.SetDeleteElements, bindings), t.commit())
+}
+
+func (t *table) commit() error {
+	err := t.conn.Flush()
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return fmt.Errorf("%w: the kernel needs nf_tables with the inet family, nft_nat, nft_masq, nft_ct and nft_fib_inet", err)
+	}
+	return err
+}
+
+// rebuild replaces the table in one transaction. Open connections are not affected.
+func (t *table) rebuild(subnets []netip.Prefix, leases []*lease) error {
+	t.conn.AddTable(t.Table)
+	t.conn.DelTable(t.Table)
+	t.conn.AddTable(t.Table)
+	var errs []error
+	for _, m := range portMaps() {
+		errs = append(errs, t.conn.AddSet(t.set(m), nil))
+	}
+	for _, c := range t.chains(subnets) {
+		t.conn.AddChain(c.Chain)
+		for _, exprs := range c.rules {
+			t.conn.AddRule(&nftables.Rule{Table: t.Table, Chain: c.Chain, Exprs: exprs})
+		}
+	}
+	errs = append(errs, t.queue(t.conn.SetAddElements, allBindings(leases)), t.commit())
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("write nftables table %q: %w", t.Name, err)
+	}
+	return nil
+}
+
+func allBindings(leases []*lease) []binding {
+	var bindings []binding
+	for _, l := range leases {
+		bindings = append(bindings, l.Bindings...)
+	}
+	return bindings
+}
+
+// checkRules notices rules that were flushed, deleted or added.
+func (t *table) checkRules(subnets []netip.Prefix) error {
+	for _, c := range t.chains(subnets) {
+		rules, err := t.conn.GetRules(t.Table, c.Chain)
+		if err != nil {
+			return fmt.Errorf("read chain %q of nftables table %q: %w", c.Name, t.Name, err)
+		}
+		if len(rules) != len(c.rules) {
+			return fmt.Errorf("chain %q of nftables table %q has %d rules instead of %d", c.Name, t.Name, len(rules), len(c.rules))
+		}
+	}
+	return nil
+}
+
+// checkPorts compares the maps with the leases. They differ when a firewall has
+// restored a saved copy of the table.
+func (t *table) checkPorts(leases []*lease) error {
+	index := func(elements []nftables.SetElement) map[string]string {
+		byKey := make(map[string]string, len(elements))
+		for _, e := range elements {
+			byKey[string(e.Key)] = string(e.Val)
+		}
+		return byKey
+	}
+	bindings := allBindings(leases)
+	for _, m := range portMaps() {
+		set := t.set(m)
+		have, err := t.conn.GetSetElements(set)
+		if err != nil {
+			return fmt.Errorf("read map %q of nftables table %q: %w", set.Name, t.Name, err)
+		}
+		if !maps.Equal(index(have), index(m.elements(bindings))) {
+			return fmt.Errorf("map %q of nftables table %q does not match the pods' ports", set.Name, t.Name)
+		}
+	}
+	return nil
+}
