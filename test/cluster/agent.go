@@ -1,0 +1,184 @@
+package cluster
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"podns/internal/testenv"
+)
+
+// The node claims far more than the machine has, so that any job fits, and keeps
+// finished allocations, so that their logs can be read.
+const clientHCL = `
+name       = %[1]q
+datacenter = %[1]q
+data_dir   = %[2]q
+telemetry { publish_allocation_metrics = true } # or no task statistics are collected
+client {
+  enabled           = true
+  servers           = [%[3]q]
+  network_interface = "eth0"
+  cpu_total_compute = 200000
+  memory_total_mb   = 1000000
+
+  gc_max_allocs            = 10000
+  gc_disk_usage_threshold  = 100
+  gc_inode_usage_threshold = 100
+
+  options {
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"
+    "driver.denylist"      = "docker,java,qemu"
+  }
+}
+plugin "raw_exec" {
+  config { enabled = true }
+}
+`
+
+const conflist = `{"cniVersion": "1.0.0", "name": "podns", "plugins": [{"type": "podns", "capabilities": {"portMappings": true}}]}`
+
+// install fills a new node's disk.
+func (n *Node) install(tb testing.TB) {
+	tb.Helper()
+	// What the machine itself has in these places must not show through.
+	n.Sh(tb, "rm -rf /etc/resolv.conf /etc/podns "+ConfigDir+"; mkdir -p "+PluginDir+" "+CNIPath+" "+CNIConfigDir)
+	writeFiles(tb, n.Path("/"), map[string]string{
+		"/etc/resolv.conf":        "nameserver " + Outside + "\n",
+		"/etc/hosts":              "127.0.0.1 localhost\n::1 localhost\n" + n.Addr + " " + n.Name + "\n",
+		"/etc/hostname":           n.Name + "\n",
+		ConfigDir + "/agent.hcl":  fmt.Sprintf(agentHCL, n.Cluster.config.ACL, n.Addr),
+		ConfigDir + "/client.hcl": fmt.Sprintf(clientHCL, n.Name, NomadDir, n.Cluster.addr),
+		ConfigDir + "/test.hcl":   n.config.Agent,
+	})
+	if !n.config.NoCNI {
+		plugins, err := filepath.Glob(filepath.Join(fromMake(tb, "PODNS_CNI_PATH"), "*"))
+		must(tb, err)
+		if len(plugins) == 0 {
+			tb.Fatal("PODNS_CNI_PATH holds no plugins")
+		}
+		for _, plugin := range plugins {
+			n.installProgram(tb, plugin, filepath.Join(CNIPath, filepath.Base(plugin)))
+		}
+	}
+	if !n.config.NoPodns {
+		variable := "PODNS_BINARY"
+		if n.config.Failpoints {
+			variable = "PODNS_FAILPOINTS_BINARY"
+		}
+		n.InstallPodns(tb, fromMake(tb, variable))
+		n.ConfigurePlugin(tb, n.config.Plugin)
+		n.WriteFile(tb, CNIConfigDir+"/podns.conflist", conflist)
+	}
+	writeFiles(tb, n.Path("/"), n.config.Files)
+}
+
+// InstallPodns puts a binary in the node's plugin_dir and cni_path, in place of
+// the one that is there.
+func (n *Node) InstallPodns(tb testing.TB, binary string) {
+	tb.Helper()
+	n.installProgram(tb, binary, PluginDir+"/podns")
+	n.installProgram(tb, binary, CNIPath+"/podns")
+}
+
+// installProgram makes a hard link where it can, so the program must be replaced,
+// never written to.
+func (n *Node) installProgram(tb testing.TB, source, name string) {
+	tb.Helper()
+	source, err := filepath.EvalSymlinks(source)
+	must(tb, err)
+	target := filepath.Join(n.host.dir, "bind", name)
+	must(tb, os.RemoveAll(target))
+	if os.Link(source, target) != nil {
+		testenv.Run(tb, "cp", source, target)
+	}
+}
+
+// ConfigurePlugin sets the body of podns's config block, for the agent's next start.
+func (n *Node) ConfigurePlugin(tb testing.TB, body string) {
+	tb.Helper()
+	block := "plugin \"podns\" {}\n"
+	if body != "" {
+		block = "plugin \"podns\" {\nconfig {\n" + body + "\n}\n}\n"
+	}
+	n.WriteFile(tb, ConfigDir+"/podns.hcl", block)
+}
+
+// StartAgent starts the node's agent and waits until it has restored its
+// allocations and the server counts on it. The driver need not be healthy.
+func (n *Node) StartAgent(tb testing.TB) {
+	tb.Helper()
+	ready := false
+	defer func() {
+		if !ready {
+			logTail(tb, n.logPath())
+		}
+	}()
+	cmd := n.Command("nomad", "agent", "-config", ConfigDir)
+	cmd.Env = append(cmd.Env, n.config.Env...)
+	started := time.Now()
+	n.agent = startProcess(tb, cmd, n.logPath())
+
+	// The API opens after the restore.
+	local, err := api.NewClient(&api.Config{Address: n.URL(), SecretID: n.Cluster.Token})
+	must(tb, err)
+	testenv.Eventually(tb, func() error {
+		if n.agent.ended() {
+			tb.Fatalf("the agent of %s exited", n.Name)
+		}
+		self, err := local.Agent().Self()
+		if err != nil {
+			return err
+		}
+		n.ID = self.Stats["client"]["node_id"]
+		return n.registeredSince(started)
+	})
+	ready = true
+}
+
+func (n *Node) registeredSince(start time.Time) error {
+	node, _, err := n.Cluster.API.Nodes().Info(n.ID, nil)
+	switch {
+	case err != nil:
+		return err
+	case node.Status != api.NodeStatusReady:
+		return fmt.Errorf("node %s is %s", n.Name, node.Status)
+	case node.StatusUpdatedAt < start.Unix():
+		return errors.New("the server has not heard from the new agent")
+	}
+	return nil
+}
+
+// StopAgent stops the agent as systemd would. Tasks keep running.
+func (n *Node) StopAgent() { n.agent.Stop(syscall.SIGINT) }
+
+// KillAgent kills the agent alone. Tasks and plugins keep running.
+func (n *Node) KillAgent() { n.agent.Stop(syscall.SIGKILL) }
+
+// URL is the address of the agent's HTTP API, which is also on the node's loopback.
+func (n *Node) URL() string { return "http://" + net.JoinHostPort(n.Addr, "4646") }
+
+// Info returns what the server knows of the node, such as its attributes and drivers.
+func (n *Node) Info(tb testing.TB) *api.Node {
+	tb.Helper()
+	node, _, err := n.Cluster.API.Nodes().Info(n.ID, nil)
+	must(tb, err)
+	return node
+}
+
+// AgentLog returns all that the node's agents have logged, podns's lines among it.
+func (n *Node) AgentLog(tb testing.TB) string {
+	tb.Helper()
+	text, err := os.ReadFile(n.logPath())
+	must(tb, err)
+	return string(text)
+}
+
+func (n *Node) logPath() string { return filepath.Join(n.host.dir, "agent.log") }

@@ -1,0 +1,262 @@
+package cluster
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"podns/internal/testenv"
+)
+
+// Where things are on every node. They are the defaults of Nomad's package and of
+// podns, so the plugin needs no settings. All of them outlive a reboot, as does
+// anything else that a test writes under /etc or /opt.
+const (
+	ConfigDir    = "/etc/nomad.d"
+	NomadDir     = "/opt/nomad/data"
+	PluginDir    = "/opt/nomad/data/plugins"
+	CNIPath      = "/opt/cni/bin"
+	CNIConfigDir = "/opt/cni/config"
+	DataDir      = "/var/lib/podns"
+)
+
+// NodeConfig is what sets one node apart from another. The zero value is a client
+// with podns at its defaults, raw_exec, exec, and the reference CNI plugins.
+type NodeConfig struct {
+	Plugin string            // the body of podns's config block
+	Agent  string            // more configuration for the agent, as HCL; it wins over the harness's
+	Env    []string          // the agent's environment beyond PATH and HOME, as NAME=value
+	Files  map[string]string // written before the agent first starts, by absolute path
+
+	NoCNI      bool // leave out the reference CNI plugins
+	NoPodns    bool // leave out podns: its binary, its block and its conflist
+	Failpoints bool // install the binary that has failure points
+}
+
+// A Node is a machine with a Nomad client. Its methods for stopping and starting
+// are not for concurrent use.
+type Node struct {
+	Cluster     *Cluster
+	Name        string // its hostname, and its name and datacenter in Nomad
+	ID          string // Nomad's
+	Addr, Addr6 string // of eth0
+
+	config NodeConfig
+	host   host
+
+	isolate *exec.Cmd // nil while the node is off
+	power   io.Closer // the node lives until this is closed
+	pid     int       // of a process in all of the node's namespaces
+
+	agent *Process
+}
+
+// AddNode boots a node that ends with the test, and waits until it can take jobs.
+func (c *Cluster) AddNode(tb testing.TB, config NodeConfig) *Node {
+	tb.Helper()
+	n := c.addNode(tb, config, tb.Cleanup)
+	tb.Cleanup(func() {
+		if tb.Failed() {
+			logTail(tb, n.logPath())
+		}
+	})
+	return n
+}
+
+func (c *Cluster) addNode(tb testing.TB, config NodeConfig, atEnd func(func())) *Node {
+	tb.Helper()
+	h := newHost(tb)
+	n := &Node{Cluster: c, Name: h.name, Addr: h.addr, Addr6: h.addr6, config: config, host: h}
+	atEnd(n.powerOff)
+	n.boot(tb)
+	n.install(tb)
+	n.StartAgent(tb)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.nodes = append(c.nodes, n)
+	return n
+}
+
+// bootScript runs inside the node, in the directory that is its disk. The last
+// line holds the namespaces open until its input closes.
+const bootScript = `
+for dir in etc opt; do
+	mkdir -p $dir work/$dir
+	mount -t overlay -o lowerdir=/$dir,upperdir=$PWD/$dir,workdir=$PWD/work/$dir overlay /$dir
+done
+for dir in /opt/nomad /opt/cni /var/lib/cni /var/lib/podns; do
+	mkdir -p $dir bind$dir
+	mount --bind --make-private bind$dir $dir
+	mount --make-shared $dir # like a file system of its own, not a peer of the root
+done
+cat /proc/sys/kernel/random/uuid >/run/boot_id
+mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
+hostname $0
+echo up
+exec cat
+`
+
+const eth0Script = `
+link set eth0 up
+address add %s dev eth0
+address add %s dev eth0 nodad
+route add default via %s
+route add default via %s
+`
+
+func (n *Node) boot(tb testing.TB) {
+	tb.Helper()
+	var stderr strings.Builder
+	cmd := exec.Command(Path("scripts/isolate"), "sh", "-ec", bootScript, n.Name)
+	cmd.Dir, cmd.Env, cmd.Stderr = n.host.dir, baseEnv(), &stderr
+	power, err := cmd.StdinPipe()
+	must(tb, err)
+	stdout, err := cmd.StdoutPipe()
+	must(tb, err)
+	must(tb, cmd.Start())
+	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
+		err = cmd.Wait()
+		tb.Fatalf("boot %s: %v\n%s", n.Name, err, &stderr)
+	}
+	n.isolate, n.power = cmd, power
+	n.pid = onlyChild(tb, onlyChild(tb, cmd.Process.Pid)) // unshare, PID 1, the script
+
+	testenv.Run(tb, "ip", "link", "add", n.Name, "up", "master", bridge,
+		"type", "veth", "peer", "eth0", "address", n.host.mac, "netns", strconv.Itoa(n.pid))
+	ip := n.Command("ip", "-batch", "-")
+	ip.Stdin = strings.NewReader(fmt.Sprintf(eth0Script, n.Addr+prefix4, n.Addr6+prefix6, Outside, Outside6))
+	output(tb, ip)
+}
+
+// powerOff kills every process of the node at once.
+func (n *Node) powerOff() {
+	if n.isolate == nil {
+		return
+	}
+	// The kernel would remove the link too, but perhaps not before the next boot.
+	_ = exec.Command("ip", "link", "delete", n.Name).Run()
+	_ = n.power.Close()
+	_ = n.isolate.Wait()
+	n.isolate = nil
+}
+
+// Reboot cuts the power and starts the node again. Processes, mounts, links, rules
+// and /run are gone and the boot id is new, while the disk is kept.
+func (n *Node) Reboot(tb testing.TB) {
+	tb.Helper()
+	n.powerOff()
+	n.boot(tb)
+	n.StartAgent(tb)
+}
+
+// Path is where the test process finds the node's file of that name. Absolute
+// symbolic links, such as /var/run, lead back out of the node.
+func (n *Node) Path(name string) string {
+	return filepath.Join("/proc", strconv.Itoa(n.pid), "root", name)
+}
+
+// NetNS is the path of the node's network namespace, for package netns.
+func (n *Node) NetNS() string { return fmt.Sprintf("/proc/%d/ns/net", n.pid) }
+
+// WriteFile writes a file on the node, making the directories above it.
+func (n *Node) WriteFile(tb testing.TB, name, content string) {
+	tb.Helper()
+	writeFiles(tb, n.Path("/"), map[string]string{name: content})
+}
+
+// enterScript joins the node's cgroups, which nsenter does not, and its namespaces.
+const enterScript = `
+cgroups=/proc/$0/root/sys/fs/cgroup
+if [ -e $cgroups/cgroup.controllers ]; then
+	echo 0 >$cgroups/init/cgroup.procs
+else
+	for procs in $cgroups/*/cgroup.procs; do echo 0 >$procs; done
+fi
+exec nsenter --target $0 --mount --uts --ipc --net --pid --cgroup "$@"
+`
+
+// Command prepares a program to run on the node, as root. The nomad command finds
+// the node's own agent there, as an operator's would.
+func (n *Node) Command(name string, args ...string) *exec.Cmd {
+	cmd := exec.Command("sh", append([]string{"-ec", enterScript, strconv.Itoa(n.pid), name}, args...)...)
+	cmd.Env = baseEnv()
+	return cmd
+}
+
+// Sh runs a shell script on the node and returns its output, trimmed.
+func (n *Node) Sh(tb testing.TB, script string) string {
+	tb.Helper()
+	return strings.TrimSpace(output(tb, n.Command("sh", "-ec", script)))
+}
+
+// A Process is a program that runs in the background on a node.
+type Process struct {
+	process *os.Process
+	done    chan struct{}
+}
+
+// Start runs a program on the node until the test ends, or the node does. Its
+// output is logged if the test fails.
+func (n *Node) Start(tb testing.TB, name string, args ...string) *Process {
+	tb.Helper()
+	log := filepath.Join(n.host.dir, filepath.Base(name)+".log")
+	p := startProcess(tb, n.Command(name, args...), log)
+	tb.Cleanup(func() {
+		p.Stop(syscall.SIGKILL)
+		if tb.Failed() {
+			logTail(tb, log)
+		}
+	})
+	return p
+}
+
+func startProcess(tb testing.TB, cmd *exec.Cmd, log string) *Process {
+	tb.Helper()
+	startLogged(tb, cmd, log)
+	p := &Process{done: make(chan struct{})}
+	go func() {
+		_ = cmd.Wait()
+		close(p.done)
+	}()
+	// nsenter forks to enter the pid namespace, and passes no signals on.
+	var err error
+	p.process, err = os.FindProcess(onlyChild(tb, cmd.Process.Pid))
+	must(tb, err)
+	return p
+}
+
+// Stop sends a signal to the process alone, and waits for it to end.
+func (p *Process) Stop(signal syscall.Signal) {
+	_ = p.process.Signal(signal) // it may have ended by itself
+	<-p.done
+}
+
+func (p *Process) ended() bool {
+	select {
+	case <-p.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func onlyChild(tb testing.TB, parent int) (pid int) {
+	tb.Helper()
+	testenv.Eventually(tb, func() error {
+		children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent))
+		if err != nil {
+			tb.Fatalf("a process ended as soon as it started: %v", err)
+		}
+		pid, err = strconv.Atoi(strings.TrimSpace(string(children)))
+		return err
+	})
+	return pid
+}
