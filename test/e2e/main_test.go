@@ -1,0 +1,123 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"podns/test/cluster"
+)
+
+func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }
+
+// nodeConfig describes the two nodes that most tests share. Jobs in Nomad's default
+// namespace have the grants that the tests need; all others have none.
+func nodeConfig(createNetwork bool) cluster.NodeConfig {
+	return cluster.NodeConfig{
+		Plugin: fmt.Sprintf(`
+			create_network = %t
+			allow {
+				namespaces = ["default"]
+				sysctls    = ["net.core.*"]
+				trace      = true
+				root       = true
+			}`, createNetwork),
+		Agent: `client {
+			host_volume "data" { path = "/opt/volume" }
+		}`,
+		Files: map[string]string{"/opt/volume/greeting": "hello"},
+		Env:   []string{"AGENT_SECRET=for-the-agent-only"},
+	}
+}
+
+// onNode makes a test parallel and returns the shared node, for behaviour that does
+// not depend on who makes the network namespace.
+func onNode(t *testing.T) *cluster.Node {
+	t.Helper()
+	t.Parallel()
+	return cluster.SharedNode(t, nodeConfig(false))
+}
+
+// onBothNodes runs a test on the shared nodes, with create_network off and on.
+func onBothNodes(t *testing.T, test func(*testing.T, *cluster.Node)) {
+	withBothConfigs(t, func(t *testing.T, config cluster.NodeConfig) { test(t, cluster.SharedNode(t, config)) })
+}
+
+// withBothConfigs is for a test that needs a node to itself.
+func withBothConfigs(t *testing.T, test func(*testing.T, cluster.NodeConfig)) {
+	t.Parallel()
+	for _, createNetwork := range []bool{false, true} {
+		t.Run(fmt.Sprintf("create_network=%t", createNetwork), func(t *testing.T) {
+			t.Parallel()
+			test(t, nodeConfig(createNetwork))
+		})
+	}
+}
+
+// idle is the script of a task that only has to exist.
+const idle = "exec sleep 1000"
+
+// Lifecycle blocks, for [cluster.Task.HCL].
+const (
+	prestart = `lifecycle { hook = "prestart" }`
+	poststop = `lifecycle { hook = "poststop" }`
+	sidecar  = "lifecycle {\nhook = \"prestart\"\nsidecar = true\n}"
+)
+
+// pod is a bridge group that shares everything.
+func pod(tasks ...cluster.Task) cluster.Group {
+	return cluster.Group{Mode: "bridge", Meta: map[string]string{"podns_share": "all"}, Tasks: tasks}
+}
+
+// A probe maps shell commands to what they must print.
+type probe map[string]string
+
+// script runs the commands, and prints one line for each.
+func (p probe) script() string {
+	var script strings.Builder
+	for _, command := range slices.Sorted(maps.Keys(p)) {
+		fmt.Fprintf(&script, "echo $( { %s; } 2>&1 )\n", command)
+	}
+	return "set -f\n" + script.String() + "echo probed\n"
+}
+
+// check compares the output of script, in which runs of white space are one blank.
+func (p probe) check(t *testing.T, output string) {
+	t.Helper()
+	lines := strings.Split(strings.TrimRight(output, "\n"), "\n")
+	if len(lines) != len(p)+1 {
+		t.Fatalf("%d commands printed:\n%s", len(p), output)
+	}
+	for i, command := range slices.Sorted(maps.Keys(p)) {
+		if lines[i] != p[command] {
+			t.Errorf("%s: got %q, want %q", command, lines[i], p[command])
+		}
+	}
+}
+
+// exec checks the probe in an exec session.
+func (p probe) exec(t *testing.T, alloc *cluster.Alloc, task string) {
+	t.Helper()
+	p.check(t, alloc.Exec(t, task, "/bin/sh", "-c", p.script()).Stdout)
+}
+
+func wantContains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("no %q in:\n%s", part, text)
+		}
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
