@@ -82,16 +82,11 @@ func (a *acquisition) reuse(scope string) (img *Image, err error) {
 		if err != nil {
 			return errNotStored
 		}
-		record, err := readRecord[imageRecord](s.imagePath(ref.Image))
-		if err != nil || len(record.Layers) == 0 {
+		record, ok := s.readImage(ref.Image)
+		if !ok {
 			return errNotStored
 		}
 		img = a.image(record)
-		for _, dir := range img.Layers {
-			if !exists(dir) {
-				return errNotStored
-			}
-		}
 		return s.hold(a.holder, record.ID)
 	})
 	return img, err
@@ -102,7 +97,11 @@ func (a *acquisition) commit(record imageRecord, scope, manifest string) (*Image
 	s := a.store
 	ref := refRecord{header: header{formatVersion}, Ref: a.ref.String(), Image: record.ID, Manifest: manifest}
 	err := s.shared(func() error {
-		if err := atomicfile.WriteJSON(s.imagePath(record.ID), record); err != nil {
+		// A record that is there names the directories that its holders have mounted,
+		// and another release may have stacked them differently.
+		if stored, ok := s.readImage(record.ID); ok {
+			record = stored
+		} else if err := atomicfile.WriteJSON(s.imagePath(record.ID), record); err != nil {
 			return err
 		}
 		failpoint.Hit("image.recorded")

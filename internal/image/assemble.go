@@ -57,6 +57,8 @@ func assemble(ctx context.Context, l *lease, p *plan, report func(Progress)) (im
 		if err != nil {
 			return imageRecord{}, err
 		}
+		// It can equal a layer of the image, which then just moves to the top.
+		dirs = slices.DeleteFunc(dirs, func(dir string) bool { return dir == top.Dir })
 		dirs = slices.Insert(dirs, 0, top.Dir)
 	}
 	record := imageRecord{header: header{formatVersion}, ID: digestOf(p.config).String(), Size: a.size.Load(), Config: config}

@@ -29,10 +29,18 @@ func (a *acquisition) load(ctx context.Context) (*Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	if img, err := a.reuse(scope); !errors.Is(err, errNotStored) {
-		return img, err
-	}
+	var img *Image
+	// Taking turns keeps a burst of allocations from filling the disk with copies.
+	err = a.store.exclusively(ctx, scope, func() (err error) {
+		if img, err = a.reuse(scope); errors.Is(err, errNotStored) {
+			img, err = a.unpackArchive(ctx, input())
+		}
+		return err
+	})
+	return img, err
+}
 
+func (a *acquisition) unpackArchive(ctx context.Context, input io.Reader) (*Image, error) {
 	lease, err := a.store.newLease()
 	if err != nil {
 		return nil, err
@@ -45,7 +53,7 @@ func (a *acquisition) load(ctx context.Context) (*Image, error) {
 	defer func() { _ = spool.Close() }()
 	// A task can rewrite the file at any time. What counts is the private copy, and
 	// the digest of the very bytes that went into it.
-	scope, err = archiveScope(ctx, input(), func(r io.Reader) error { return a.spool(ctx, spool, r) })
+	scope, err := archiveScope(ctx, input, func(r io.Reader) error { return a.spool(ctx, spool, r) })
 	if err != nil {
 		return nil, fmt.Errorf("read archive: %w", err)
 	}

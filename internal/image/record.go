@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -82,6 +83,13 @@ func (s *Store) refPath(ref, scope string) string {
 func (s *Store) imagePath(id string) string { return s.path(imagesDir, fileName(id)+recordSuffix) }
 
 func (s *Store) layerDir(diffID string) string { return s.path(layersDir, fileName(diffID)) }
+
+// readImage returns the record of an image, and whether the image can be used.
+func (s *Store) readImage(id string) (imageRecord, bool) {
+	record, err := readRecord[imageRecord](s.imagePath(id))
+	missing := func(name string) bool { return !exists(s.path(layersDir, name)) }
+	return record, err == nil && len(record.Layers) > 0 && !slices.ContainsFunc(record.Layers, missing)
+}
 
 // readLayer returns the record of a layer, and whether the layer can be used.
 func (s *Store) readLayer(diffID string) (layerRecord, bool) {

@@ -55,7 +55,7 @@ func makeLayout(dir string) error {
 		if err := os.MkdirAll(sub, 0o700); err != nil {
 			return err
 		}
-		if err := os.Chmod(sub, 0o700); err != nil { //nolint:gosec // a directory
+		if err := os.Chmod(sub, 0o700); err != nil {
 			return err
 		}
 	}

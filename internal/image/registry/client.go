@@ -178,7 +178,7 @@ func (c *Client) open(ctx context.Context, resource string) (io.ReadCloser, erro
 
 // download is a response body that picks up where a broken connection left off.
 type download struct {
-	ctx      context.Context //nolint:containedctx // Read cannot take one
+	ctx      context.Context
 	client   *Client
 	resource string
 

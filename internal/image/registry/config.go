@@ -106,7 +106,7 @@ func (c Config) isInsecure(host string) bool {
 func (c Config) tlsConfig(host string) (*tls.Config, error) {
 	config := &tls.Config{
 		MinVersion:         tls.VersionTLS12,
-		InsecureSkipVerify: c.isInsecure(host), //nolint:gosec // the operator listed this host
+		InsecureSkipVerify: c.isInsecure(host),
 	}
 	for _, parent := range c.CertsDirs {
 		dir := filepath.Join(parent, host)

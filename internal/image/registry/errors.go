@@ -15,7 +15,10 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-const maxReasonLength = 300
+const (
+	maxReasonLength = 300
+	tlsAlert        = "remote error" // the operation that crypto/tls gives to a peer's refusal
+)
 
 var errPlainHTTP = errors.New("plain HTTP is not allowed")
 
@@ -36,6 +39,7 @@ func (c *Client) explain(err error) *Error {
 		known     *Error
 		status    *transport.Error
 		untrusted *tls.CertificateVerificationError
+		op        *net.OpError
 		withURL   *url.Error
 		text      = err.Error()
 		temporary bool
@@ -45,6 +49,8 @@ func (c *Client) explain(err error) *Error {
 		return known
 	case errors.As(err, &untrusted):
 		text = fmt.Sprintf("%v; put the registry's CA in a .crt file in %s", untrusted, c.certsDir)
+	case errors.As(err, &op) && op.Op == tlsAlert:
+		text = fmt.Sprintf("%v; if the registry wants a client certificate, put its .cert and .key files in %s", op, c.certsDir)
 	case errors.As(err, &status):
 		text = c.explainStatus(status)
 		temporary = status.StatusCode == http.StatusTooManyRequests || status.StatusCode == http.StatusRequestTimeout ||
@@ -75,7 +81,7 @@ func brokenLink(err error) bool {
 	case errors.As(err, &dns):
 		return !dns.IsNotFound
 	case errors.As(err, &op):
-		return op.Op != "remote error" // a TLS alert
+		return op.Op != tlsAlert
 	case errors.As(err, &slow) && slow.Timeout():
 		return true
 	}

@@ -120,8 +120,9 @@ func canonicalHost(s string) string {
 
 // withoutLogin hides the "user:password@" that people put in front of a host.
 func withoutLogin(s string) string {
-	i := strings.LastIndexByte(s, '@')
-	if i < 0 || strings.HasPrefix(s[i:], "@sha") || !strings.Contains(s[:i], ":") {
+	name, _, _ := strings.Cut(s, "@sha256:")
+	i := strings.LastIndexByte(name, '@')
+	if i < 0 || !strings.Contains(s[:i], ":") {
 		return s
 	}
 	return "***" + s[i:]
