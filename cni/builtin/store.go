@@ -167,10 +167,17 @@ func (b *bridge) saveLease(l *lease) error {
 }
 
 func (b *bridge) eraseLease(l *lease) error {
+	var paths []string
 	for _, addr := range l.Addrs {
+		paths = append(paths, b.addrPath(addr))
+	}
+	if l.damaged() {
+		paths, _ = filepath.Glob(b.path("addrs", "*")) // the pattern is valid
+	}
+	for _, path := range paths {
 		// After a crash inside allocate, the address may have gone to another pod.
-		if target, _ := os.Readlink(b.addrPath(addr)); filepath.Base(target) == l.ID {
-			if err := os.Remove(b.addrPath(addr)); err != nil {
+		if target, _ := os.Readlink(path); filepath.Base(target) == l.ID {
+			if err := os.Remove(path); err != nil {
 				return err
 			}
 		}

@@ -35,6 +35,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 	var (
 		legacy  legacyShape
 		failure string
+		acted   bool // so legacy may be out of date, and a flush could restore it unseen
 	)
 	for {
 		select {
@@ -42,7 +43,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 			return
 		case <-changed:
 		case <-poll.C:
-			if failure == "" && readLegacyShape() == legacy {
+			if !acted && failure == "" && readLegacyShape() == legacy {
 				continue
 			}
 		}
@@ -51,8 +52,12 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 			return
 		case <-time.After(settle):
 		}
-		legacy = readLegacyShape()
-		if err := eachBridge(func(b *bridge) error { return b.repair(log) }); err == nil {
+		legacy, acted = readLegacyShape(), false
+		report := func(message string) {
+			acted = true
+			log(message)
+		}
+		if err := eachBridge(func(b *bridge) error { return b.repair(report) }); err == nil {
 			failure = ""
 		} else if failure != err.Error() {
 			failure = err.Error()

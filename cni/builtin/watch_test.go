@@ -1,0 +1,111 @@
+package builtin
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"podns/internal/testenv"
+)
+
+// watch runs Watch until the test ends, and returns what it logs.
+func watch(t *testing.T, n *Network) <-chan string {
+	t.Helper()
+	log := make(chan string, 100)
+	var watcher sync.WaitGroup
+	watcher.Go(func() { n.Watch(t.Context(), func(message string) { log <- message }) })
+	t.Cleanup(watcher.Wait)
+	return log
+}
+
+func wantLog(t *testing.T, log <-chan string, want string) {
+	t.Helper()
+	select {
+	case got := <-log:
+		if !strings.Contains(got, want) {
+			t.Fatalf("logged %q, want %q", got, want)
+		}
+	case <-time.After(time.Minute):
+		t.Fatalf("never logged %q", want)
+	}
+}
+
+func TestWatchRestoresFlushedRules(t *testing.T) {
+	freshHost(t)
+	outside := outsideHost(t)
+	n := New(dualStack())
+	addPod(t, n, "old", both(8080, 80)...)
+	saved := t.TempDir() + "/rules"
+	sh(t, "(echo flush ruleset; nft list ruleset) >"+saved)
+	addPod(t, n, "web", both(8080, 80)...)
+
+	sh(t, "nft flush ruleset")
+	wantError(t, errors.Join(n.Diagnose()...), "podns_podns0")
+	log := watch(t, n)
+	for _, reload := range []string{"true", "nft flush ruleset", "nft flush table inet podns_podns0", "nft -f " + saved} {
+		sh(t, reload)
+		wantLog(t, log, `repaired bridge "podns0"`)
+		answers(t, outside, hostIP4+":8080", "web")
+		answers(t, outside, hostIP6+":8080", "web")
+	}
+	must(t, errors.Join(n.Diagnose()...))
+}
+
+func TestForwardChainThatDrops(t *testing.T) {
+	for _, c := range []struct{ name, backend, drop string }{
+		{"nft policy", "nft", "-P FORWARD DROP"},
+		{"nft last rule", "nft", "-A FORWARD -j REJECT"},
+		{"legacy policy", "legacy", "-P FORWARD DROP"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			freshHost(t)
+			iptables := func(args string) {
+				sh(t, "iptables-"+c.backend+" "+args+"; ip6tables-"+c.backend+" "+args)
+			}
+			t.Cleanup(func() { iptables("-P FORWARD ACCEPT"); iptables("-F") })
+			outside := outsideHost(t)
+			serve(t, outside, ":90", "outside")
+			iptables(c.drop)
+			n := New(dualStack())
+			web, _ := addPod(t, n, "web", both(8080, 80)...)
+			works := func() {
+				t.Helper()
+				answers(t, outside, hostIP4+":8080", "web")
+				answers(t, outside, hostIP6+":8080", "web")
+				answers(t, web, "192.0.2.2:90", "outside")
+				answers(t, web, "[2001:db8::2]:90", "outside")
+				answers(t, web, hostIP4+":8080", "web")
+			}
+			works()
+
+			iptables("-F")
+			iptables(c.drop)
+			silent(t, outside, hostIP4+":8080")
+			wantError(t, errors.Join(n.Diagnose()...), "does not accept")
+			log := watch(t, n)
+			wantLog(t, log, "FORWARD")
+			iptables("-F")
+			iptables(c.drop)
+			testenv.Eventually(t, func() error { return errors.Join(n.Diagnose()...) })
+			works()
+			if rules := sh(t, "iptables-"+c.backend+" -S FORWARD"); strings.Count(rules, "podns0") != 2 {
+				t.Errorf("FORWARD has:\n%s", rules)
+			}
+		})
+	}
+}
+
+func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
+	freshHost(t)
+	n := New(Defaults())
+	sh(t, `nft 'add table inet wall; add chain inet wall through { type filter hook forward priority 0; policy drop; }'`)
+	wantError(t, errors.Join(n.Diagnose()...), `chain "through"`, `iifname "podns0" accept`)
+	sh(t, `nft add rule inet wall through iifname podns0 accept`)
+	must(t, errors.Join(n.Diagnose()...))
+
+	addPod(t, n, "pod")
+	must(t, setSysctl("ipv4/ip_forward", "0"))
+	wantError(t, errors.Join(n.Diagnose()...), "net.ipv4.ip_forward is 0")
+}

@@ -1,0 +1,49 @@
+//go:build failpoints
+
+package cni
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"podns/internal/failpoint"
+	"podns/internal/testenv"
+)
+
+func (r *rig) liveElsewhere() error {
+	encoded, err := json.Marshal(r)
+	must(r.T, err)
+	cmd := exec.Command("/proc/self/exe")
+	cmd.Env = append(os.Environ(), "TEST_LIFE="+string(encoded))
+	return cmd.Run()
+}
+
+// After a crash at any step, both Detach and another Attach must finish the job.
+func TestCrashAtEveryStep(t *testing.T) {
+	testenv.Root(t)
+	must(t, os.MkdirAll(failpoint.SeenDir, 0o700))
+	must(t, os.MkdirAll(failpoint.ArmedDir, 0o700))
+	t.Run("learn the steps", func(t *testing.T) { must(t, threeProbes(t).liveElsewhere()) })
+	steps, _ := filepath.Glob(failpoint.SeenDir + "/cni.*")
+	if len(steps) == 0 {
+		t.Fatal("no steps were seen")
+	}
+	for _, step := range steps {
+		for _, next := range []string{"Attach", "Detach"} {
+			t.Run(filepath.Base(step)+" then "+next, func(t *testing.T) {
+				r := threeProbes(t)
+				must(t, os.WriteFile(filepath.Join(failpoint.ArmedDir, filepath.Base(step)), nil, 0o600))
+				wantError(t, r.liveElsewhere(), "killed")
+				if next == "Attach" {
+					r.probes("chain", "edited")
+					must(t, r.attach())
+				}
+				must(t, r.detach())
+				r.nothingLeft()
+			})
+		}
+	}
+}
