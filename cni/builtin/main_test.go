@@ -193,7 +193,7 @@ func nothingLeft(tb testing.TB) {
 			tb.Fatalf("left behind: %v", paths)
 		}
 	}
-	if rules := sh(tb, "nft list ruleset"); strings.Contains(rules, "elements") {
+	if rules := sh(tb, "nft list maps"); strings.Contains(rules, "elements") {
 		tb.Fatalf("ports are left behind:\n%s", rules)
 	}
 	testenv.Eventually(tb, func() error {

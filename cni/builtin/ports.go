@@ -84,7 +84,8 @@ func (b *bridge) setPorts(l *lease, ports []Port) error {
 	if err := b.unbind(l, without(l.Bindings, want)); err != nil || len(want) == 0 {
 		return err
 	}
-	for _, x := range without(want, l.Bindings) {
+	added := without(want, l.Bindings)
+	for _, x := range added {
 		if err := b.claim(l, x); err != nil {
 			return fmt.Errorf("claim port %d: %w", x.Host.Port(), err)
 		}
@@ -99,7 +100,7 @@ func (b *bridge) setPorts(l *lease, ports []Port) error {
 		return err
 	}
 	failpoint.Hit("builtin.bound")
-	return forgetFlows(want)
+	return b.table.forgetFlows(b.table.mayHaveFlows(added))
 }
 
 // forward adds the elements of bindings that are in a saved lease.
@@ -145,7 +146,7 @@ func (b *bridge) unbind(l *lease, gone []binding) error {
 	}
 	tableErr := b.table.remove(gone)
 	failpoint.Hit("builtin.unbound")
-	b.sweep.Flows = append(b.sweep.Flows, gone...)
+	b.sweep.Flows = append(b.sweep.Flows, b.table.mayHaveFlows(gone)...)
 	l.Bindings = without(l.Bindings, gone)
 	if err := b.saveLease(l); err != nil {
 		return err

@@ -46,7 +46,11 @@ func (t *table) chains(subnets []netip.Prefix) []chain {
 		toPorts    = rule{&expr.Verdict{Kind: expr.VerdictJump, Chain: "ports"}}
 		masquerade = rule{&expr.Masq{}}
 	)
-	var ports []rule
+	// Just before iptables' NAT, so that a rule which another network left behind
+	// cannot keep a port, or keep its flows from being noted.
+	early := nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest - 1)
+
+	ports := []rule{noteUDPPort(t.seenPorts().Name)}
 	for _, m := range portMaps() {
 		ports = append(ports, m.translate(t.set(m).Name))
 	}
@@ -69,11 +73,11 @@ func (t *table) chains(subnets []netip.Prefix) []chain {
 			slices.Concat(fromBridge, address(destination, loopback4), drop),
 			slices.Concat(fromBridge, address(source, loopback4), drop)),
 		// A port on 127.0.0.1 is not for a neighbour that sends that address our way.
-		hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest,
+		hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, early,
 			slices.Concat(address(destination, loopback4), skip),
 			slices.Concat(toHost(), toPorts)),
 		// Linux never routes ::1. A refusal sends clients of "localhost" on to IPv4.
-		hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest,
+		hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, early,
 			slices.Concat(address(destination, loopback6), skip),
 			slices.Concat(toHost(), toPorts)),
 		hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource, sources...),
@@ -145,11 +149,23 @@ func wasTranslated() rule {
 	}
 }
 
+// noteUDPPort is "add @NAME { udp dport }".
+func noteUDPPort(name string) rule {
+	return rule{
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch},
+		&expr.Cmp{Register: scratch, Data: []byte{unix.IPPROTO_UDP}},
+		destinationPort(scratch),
+		&expr.Dynset{SetName: name, SrcRegKey: scratch, Operation: unix.NFT_DYNSET_OP_ADD},
+	}
+}
+
+func destinationPort(register uint32) *expr.Payload {
+	return &expr.Payload{Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2, DestRegister: register}
+}
+
 // translate is "dnat to meta l4proto . th dport [. ip daddr] map @NAME".
 func (m portMap) translate(name string) rule {
-	r := append(m.match(),
-		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch},
-		&expr.Payload{Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2, DestRegister: word + 1})
+	r := append(m.match(), &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch}, destinationPort(word+1))
 	host := m.load(destination, word+2)
 	if !m.anyAddr {
 		r = append(r, host)

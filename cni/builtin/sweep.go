@@ -2,17 +2,21 @@ package builtin
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"syscall"
+	"time"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
 
 // sweepCommand is the CNI_COMMAND with which the plugin starts itself to sweep.
 const sweepCommand = "PODNS_SWEEP"
+
+// linger is how long the child keeps its sockets. Closing one waits, with the lock
+// on all of nftables, for others' deletions too, so it lets a burst of them pass.
+const linger = 500 * time.Millisecond
 
 // sweepInBackground is set once, by the plugin, before it does any work.
 var sweepInBackground bool
@@ -35,15 +39,15 @@ func (s sweep) finish(t *table) {
 		return
 	}
 	if !sweepInBackground || s.delegate(t) != nil {
-		s.run()
+		s.run(t)
 	}
 }
 
-func (s sweep) run() {
+func (s sweep) run(t *table) {
 	for _, index := range s.Links {
 		_ = netlink.LinkDel(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}})
 	}
-	_ = forgetFlows(s.Flows)
+	_ = t.forgetFlows(s.Flows)
 }
 
 // delegate starts a child that sweeps, and that is the last to close t's socket.
@@ -52,27 +56,24 @@ func (s sweep) delegate(t *table) error {
 	if err != nil {
 		return err
 	}
-	raw, err := t.socket.SyscallConn()
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}
-	var fd int
-	if err := raw.Control(func(s uintptr) { fd, err = unix.FcntlInt(s, unix.F_DUPFD_CLOEXEC, 0) }); err != nil {
-		return err
-	}
+	defer null.Close()
+	socket, err := t.socket.SyscallConn()
 	if err != nil {
 		return err
 	}
-	socket := os.NewFile(uintptr(fd), "nftables")
-	defer socket.Close()
-	cmd := &exec.Cmd{
-		Path:        "/proc/self/exe",
-		Args:        []string{"podns-sweep"},
-		Env:         []string{"CNI_COMMAND=" + sweepCommand, "CNI_ARGS=" + string(work)},
-		ExtraFiles:  []*os.File{socket},
-		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
-	}
-	return cmd.Start()
+	var startErr error
+	err = socket.Control(func(fd uintptr) {
+		_, startErr = syscall.ForkExec("/proc/self/exe", []string{"podns-sweep"}, &syscall.ProcAttr{
+			Env:   []string{"CNI_COMMAND=" + sweepCommand, "CNI_ARGS=" + string(work)},
+			Files: []uintptr{null.Fd(), null.Fd(), null.Fd(), fd},
+			Sys:   &syscall.SysProcAttr{Setsid: true},
+		})
+	})
+	return errors.Join(err, startErr)
 }
 
 // sweepMain is the child's side of [sweep.delegate].
@@ -81,6 +82,11 @@ func sweepMain() error {
 	if err := json.Unmarshal([]byte(os.Getenv("CNI_ARGS")), &s); err != nil {
 		return fmt.Errorf("decode the work to sweep: %w", err)
 	}
-	s.run()
+	t, err := openTable("") // only for its socket
+	if err != nil {
+		return err
+	}
+	s.run(t)
+	time.Sleep(linger)
 	return nil
 }

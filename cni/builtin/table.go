@@ -13,6 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// elementsPerMessage keeps them within one netlink attribute, which holds 64 KiB.
+const elementsPerMessage = 512
+
 // A table is a connection to one bridge's nftables table.
 type table struct {
 	*nftables.Table
@@ -87,8 +90,7 @@ func (m portMap) elements(bindings []binding) []nftables.SetElement {
 // queue adds an operation on the elements of bindings to the next transaction.
 func (t *table) queue(op func(*nftables.Set, []nftables.SetElement) error, bindings []binding) error {
 	for _, m := range portMaps() {
-		// A message's elements share one attribute, which holds 64 KiB.
-		for chunk := range slices.Chunk(m.elements(bindings), 512) {
+		for chunk := range slices.Chunk(m.elements(bindings), elementsPerMessage) {
 			if err := op(t.set(m), chunk); err != nil {
 				return err
 			}
@@ -119,7 +121,7 @@ func (t *table) rebuild(subnets []netip.Prefix, leases []*lease) error {
 	t.conn.AddTable(t.Table)
 	t.conn.DelTable(t.Table)
 	t.conn.AddTable(t.Table)
-	var errs []error
+	errs := []error{t.conn.AddSet(t.seenPorts(), nil)}
 	for _, m := range portMaps() {
 		errs = append(errs, t.conn.AddSet(t.set(m), nil))
 	}
@@ -129,11 +131,12 @@ func (t *table) rebuild(subnets []netip.Prefix, leases []*lease) error {
 			t.conn.AddRule(&nftables.Rule{Table: t.Table, Chain: c.Chain, Exprs: exprs})
 		}
 	}
-	errs = append(errs, t.queue(t.conn.SetAddElements, allBindings(leases)), t.commit())
+	bindings := allBindings(leases)
+	errs = append(errs, t.queue(t.conn.SetAddElements, bindings), t.commit())
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("write nftables table %q: %w", t.Name, err)
 	}
-	return nil
+	return t.adoptFlows(subnets, bindings)
 }
 
 func allBindings(leases []*lease) []binding {

@@ -119,6 +119,30 @@ func TestNewPodTakesOverADeadPodsPort(t *testing.T) {
 	nothingLeft(t)
 }
 
+func TestFlowOlderThanTheRulesReachesThePod(t *testing.T) {
+	freshHost(t)
+	outside := outsideHost(t)
+	// Another network's NAT has the port, and turns connection tracking on.
+	sh(t, "iptables-nft -t nat -A PREROUTING -p udp --dport 8080 -j DNAT --to "+otherIP4+":90")
+	serve(t, hostNS, otherIP4+":90", "stale")
+	client, err := dial(outside, "udp", hostIP4+":8080", time.Second)
+	must(t, err)
+	defer client.Close()
+	must(t, exchange(client, "stale", 10*time.Second))
+
+	n := New(Defaults())
+	addPod(t, n, "first")
+	addPod(t, n, "web", both(8080, 80)...)
+	must(t, exchange(client, "web", 10*time.Second))
+
+	table, err := openTable(DefaultBridge)
+	must(t, err)
+	defer table.close()
+	if !table.seen(8080) || table.seen(8099) {
+		t.Errorf("wrong ports are noted:\n%s", sh(t, "nft list sets"))
+	}
+}
+
 func TestSetPortsChangesOnlyTheDifference(t *testing.T) {
 	freshHost(t)
 	outside := outsideHost(t)

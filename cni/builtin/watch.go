@@ -120,8 +120,7 @@ func (b *bridge) repair(log func(string)) error {
 			return err
 		}
 		log(fmt.Sprintf("repaired bridge %q: %v", b.name, fault))
-		// UDP flows that began without the rules went to the host.
-		return forgetFlows(allBindings(leases))
+		return nil
 	}
 	changed, err := openFirewalls(b.table.firewalls(), b.name)
 	if changed && err == nil {
