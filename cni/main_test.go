@@ -103,9 +103,9 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
-func (r *rig) sh(script string) string {
+func (r *rig) sh(script string) {
 	r.Helper()
-	return testenv.Run(r, "sh", "-ec", script)
+	testenv.Run(r, "sh", "-ec", script)
 }
 
 func (r *rig) inPod(script string) string {

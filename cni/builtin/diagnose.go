@@ -1,6 +1,7 @@
 package builtin
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -45,14 +46,21 @@ func diagnoseForeignChains(bridge string, found *findings) error {
 		routed := c.Table.Family == nftables.TableFamilyINet ||
 			c.Table.Family == nftables.TableFamilyIPv4 || c.Table.Family == nftables.TableFamilyIPv6
 		forward := routed && c.Hooknum != nil && *c.Hooknum == *nftables.ChainHookForward
-		iptables := c.Table.Name == "filter" && c.Name == "FORWARD" && c.Table.Family != nftables.TableFamilyINet
-		if forward && !iptables && drops(c) && !t.mentionsBridge(c) {
+		if forward && drops(c) && !t.mentionsBridge(c) && !managedByIptables(c, bridge) {
 			found.add(fmt.Errorf(`chain %q of nftables table %q drops forwarded traffic: add the rules `+
 				`'iifname %q accept' and 'oifname %q ct state established,related accept' and 'ct status dnat accept'`,
 				c.Name, c.Table.Name, bridge, bridge))
 		}
 	}
 	return nil
+}
+
+func managedByIptables(c *nftables.Chain, bridge string) bool {
+	if c.Table.Name != "filter" || c.Name != "FORWARD" || c.Table.Family == nftables.TableFamilyINet {
+		return false
+	}
+	_, err := firewall{IPv6: c.Table.Family == nftables.TableFamilyIPv6}.missing(bridge)
+	return !errors.Is(err, errForeignChain)
 }
 
 func (b *bridge) diagnose(found *findings) error {
@@ -68,9 +76,11 @@ func (b *bridge) diagnose(found *findings) error {
 		found.add(fmt.Errorf("bridge %q: %w: %s; look for what undoes it", b.name, err, remedy))
 	}
 	for _, f := range b.table.firewalls() {
-		if commands, err := f.missing(b.name); err != nil {
-			found.add(fmt.Errorf("cannot read the FORWARD chain, which may drop pods' traffic: %w: install %s", err, f))
-		} else if len(commands) > 0 {
+		switch commands, err := f.missing(b.name); {
+		case errors.Is(err, errForeignChain) && !f.Legacy: // see diagnoseForeignChains
+		case err != nil:
+			found.add(fmt.Errorf("the FORWARD chain may drop pods' traffic: %w: make sure that %s works", err, f))
+		case len(commands) > 0:
 			found.add(fmt.Errorf("the FORWARD chain of %s does not accept bridge %q: %s", f, b.name, remedy))
 		}
 	}

@@ -26,6 +26,9 @@ type firewall struct {
 	Drops  bool `json:"drops"` // its policy is DROP; not known of a legacy one
 }
 
+// errForeignChain is most likely a native nftables chain with iptables' names.
+var errForeignChain = errors.New("iptables cannot read the FORWARD chain")
+
 // firewalls lists the FORWARD chains that exist, without running a program.
 func (t *table) firewalls() []firewall {
 	var found []firewall
@@ -119,11 +122,10 @@ func runIptables(program string, args []string) (string, error) {
 // own rules still decide first.
 func (f firewall) missing(bridge string) ([][]string, error) {
 	listing, err := f.run("-S", "FORWARD")
-	if err != nil {
-		if f.Drops || (f.Legacy && !errors.Is(err, exec.ErrNotFound)) {
-			return nil, err
-		}
-		return nil, nil // not iptables' chain after all, and not known to be in the way
+	if exit, ok := errors.AsType[*exec.ExitError](err); errors.Is(err, exec.ErrNotFound) || (ok && exit.ExitCode() == 1) {
+		return nil, fmt.Errorf("%w: %w", errForeignChain, err)
+	} else if err != nil {
+		return nil, err
 	}
 	rules := slices.DeleteFunc(strings.Split(listing, "\n"), func(line string) bool { return !strings.HasPrefix(line, "-A ") })
 	end := slices.IndexFunc(rules, func(rule string) bool {
@@ -152,6 +154,9 @@ func (f firewall) missing(bridge string) ([][]string, error) {
 func openFirewalls(firewalls []firewall, bridge string) (changed bool, err error) {
 	for _, f := range firewalls {
 		commands, err := f.missing(bridge)
+		if errors.Is(err, errForeignChain) {
+			continue // its operator may well have let the bridge through; Diagnose checks
+		}
 		for i := 0; err == nil && i < len(commands); i++ {
 			_, err = f.run(commands[i]...)
 			changed = true

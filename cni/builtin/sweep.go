@@ -6,17 +6,12 @@ import (
 	"fmt"
 	"os"
 	"syscall"
-	"time"
 
 	"github.com/vishvananda/netlink"
 )
 
 // sweepCommand is the CNI_COMMAND with which the plugin starts itself to sweep.
 const sweepCommand = "PODNS_SWEEP"
-
-// linger is how long the child keeps its sockets. Closing one waits, with the lock
-// on all of nftables, for others' deletions too, so it lets a burst of them pass.
-const linger = 500 * time.Millisecond
 
 // sweepInBackground is set once, by the plugin, before it does any work.
 var sweepInBackground bool
@@ -87,6 +82,5 @@ func sweepMain() error {
 		return err
 	}
 	s.run(t)
-	time.Sleep(linger)
 	return nil
 }

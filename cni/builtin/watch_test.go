@@ -105,7 +105,12 @@ func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
 	sh(t, `nft add rule inet wall through iifname podns0 accept`)
 	must(t, errors.Join(n.Diagnose()...))
 
+	// This one has iptables' names, and a rule that iptables cannot read.
+	sh(t, `nft 'add table ip filter; add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }
+		add rule ip filter FORWARD fib daddr type local accept'`)
 	addPod(t, n, "pod")
+	wantError(t, errors.Join(n.Diagnose()...), `chain "FORWARD"`, `iifname "podns0" accept`)
+
 	must(t, setSysctl("ipv4/ip_forward", "0"))
 	wantError(t, errors.Join(n.Diagnose()...), "net.ipv4.ip_forward is 0")
 }
