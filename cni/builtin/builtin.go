@@ -147,15 +147,10 @@ func (n *Network) SetPorts(id string, ports []Port) error {
 }
 
 // Del undoes [Network.Add], or as much of it as was done, whatever the settings
-// were then and whether or not the namespace is still there.
+// were then and whether or not the namespace is still there. It also releases what
+// a CNI runtime added under this ID, for a pod whose DEL will never come.
 func (n *Network) Del(id string) error {
-	err := eachLease(id, func(b *bridge, l *lease) error {
-		if l.Network != n.name && !l.damaged() {
-			return nil
-		}
-		return b.release(l)
-	})
-	if err != nil {
+	if err := eachLease(id, (*bridge).release); err != nil {
 		return fmt.Errorf("disconnect pod %q: %w", id, err)
 	}
 	return nil

@@ -154,6 +154,13 @@ func TestGCSparesValidPodsAndTheDrivers(t *testing.T) {
 	}
 }
 
+func TestDriverReleasesWhatTheRuntimeForgot(t *testing.T) {
+	freshHost(t)
+	mustPlugin(t, "ADD", "pod", testenv.NetNS(t), nomadPorts(8080))
+	must(t, New(Defaults()).Del("pod"))
+	nothingLeft(t)
+}
+
 func TestStatusAndVersion(t *testing.T) {
 	freshHost(t)
 	const keys = `, "subnets": ["10.88.0.0/30"]`
