@@ -1,0 +1,85 @@
+package rootfs
+
+import (
+	"os"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"podns/internal/nofollow"
+)
+
+// CreateOption, among a bind mount's options, makes a missing source a directory.
+const CreateOption = "x-podns.create"
+
+// IsBind reports whether m is a bind mount.
+func IsBind(m specs.Mount) bool {
+	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
+}
+
+// clone returns a detached copy of the mounts at source.
+func clone(source string, options []string) (tree *os.File, err error) {
+	var file *os.File
+	if slices.Contains(options, CreateOption) {
+		file, err = nofollow.MkdirAll(source)
+	} else {
+		file, err = nofollow.Open(source, unix.O_PATH)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return cloneFile(file, options)
+}
+
+// cloneFile applies options to every mount of the copy: read-only means all of it.
+func cloneFile(file *os.File, options []string) (*os.File, error) {
+	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH | unix.AT_RECURSIVE)
+	attr := unix.MountAttr{Propagation: unix.MS_PRIVATE}
+	for _, option := range options {
+		switch option {
+		case "bind":
+			flags &^= unix.AT_RECURSIVE
+		case "ro":
+			attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
+		case "nosuid":
+			attr.Attr_set |= unix.MOUNT_ATTR_NOSUID
+		case "nodev":
+			attr.Attr_set |= unix.MOUNT_ATTR_NODEV
+		case "noexec":
+			attr.Attr_set |= unix.MOUNT_ATTR_NOEXEC
+		case "slave", "rslave":
+			attr.Propagation = unix.MS_SLAVE
+		case "shared", "rshared":
+			attr.Propagation = unix.MS_SHARED
+		}
+	}
+	fd, err := unix.OpenTree(int(file.Fd()), "", flags)
+	if err != nil {
+		return nil, os.NewSyscallError("open_tree", err)
+	}
+	tree := os.NewFile(uintptr(fd), file.Name())
+	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
+		tree.Close()
+		return nil, os.NewSyscallError("mount_setattr", err)
+	}
+	return tree, nil
+}
+
+// attach mounts a tree at target, a new name in a directory that only podns writes.
+func attach(tree *os.File, target string) error {
+	info, err := tree.Stat()
+	if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		err = unix.Mkdir(target, 0o755)
+	} else {
+		err = unix.Mknod(target, unix.S_IFREG|0o644, 0)
+	}
+	if err != nil {
+		return &os.PathError{Op: "create", Path: target, Err: err}
+	}
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH))
+}
