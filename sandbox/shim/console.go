@@ -1,0 +1,49 @@
+package shim
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"podns/sandbox/stage"
+)
+
+// console is the socket pair over which libcontainer hands back the master of the
+// terminal that it made inside a task.
+type console struct{ near, far *os.File }
+
+func newConsole() (c console, err error) {
+	c.near, c.far, err = stage.Socket()
+	return c, err
+}
+
+// master returns the terminal, non-blocking, once the process has started.
+func (c console) master() (*os.File, error) {
+	conn, err := net.FileConn(c.near)
+	if err != nil {
+		return nil, fmt.Errorf("receive terminal: %w", err)
+	}
+	defer conn.Close()
+	_, files, err := receive(conn.(*net.UnixConn), unix.PathMax)
+	if len(files) != 1 {
+		return nil, errors.Join(errors.New("receive terminal: none was sent"), err)
+	}
+	defer files[0].Close()
+	// Go polls only a descriptor that is non-blocking when it is adopted.
+	fd, err := unix.FcntlInt(files[0].Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("receive terminal: %w", err)
+	}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		return nil, errors.Join(fmt.Errorf("receive terminal: %w", err), unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), "terminal"), nil
+}
+
+func (c console) close() {
+	c.near.Close()
+	c.far.Close()
+}

@@ -1,0 +1,146 @@
+package shim
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Name is a shim's argv[0], by which this binary knows to be one.
+const Name = "podns-shim"
+
+const listenerFD = 3
+
+// Spawn starts a shim from exe and returns its pid. Calls can be made at once,
+// since the shim inherits a socket that is already listening. staging is for
+// [container.Runtime].
+func (c Client) Spawn(exe, staging string) (int, error) {
+	listener, err := c.listen()
+	if err != nil {
+		return 0, fmt.Errorf("start shim: %w", err)
+	}
+	defer listener.Close()
+	// Not the driver's own: Nomad waits for those pipes to close when the driver ends.
+	log, err := os.OpenFile(filepath.Join(c.Dir, "shim.log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return 0, fmt.Errorf("start shim: %w", err)
+	}
+	defer log.Close()
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return 0, fmt.Errorf("start shim: %w", err)
+	}
+	defer null.Close()
+
+	var pidfd int
+	pid, err := syscall.ForkExec(exe, c.args(staging), &syscall.ProcAttr{
+		Dir: "/",
+		// Every P costs memory, and with their number fixed, an idle runtime sleeps.
+		Env:   []string{"GOMAXPROCS=2"},
+		Files: []uintptr{null.Fd(), log.Fd(), log.Fd(), listener.Fd()},
+		Sys:   &syscall.SysProcAttr{Setsid: true, PidFD: &pidfd},
+	})
+	if err != nil {
+		return 0, fmt.Errorf("start shim %q: %w", exe, err)
+	}
+	go func() {
+		_ = awaitExit(pidfd, time.Time{})
+		_, _ = unix.Wait4(pid, nil, 0, nil)
+	}()
+	return pid, nil
+}
+
+func (c Client) args(staging string) []string {
+	return []string{Name, filepath.Base(c.Dir), c.Dir, staging}
+}
+
+func (c Client) listen() (*os.File, error) {
+	path := filepath.Join(c.Dir, socketName)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	defer listener.Close()
+	listener.SetUnlinkOnClose(false)
+	if err := os.Chmod(path, 0o600); err != nil {
+		return nil, err
+	}
+	return listener.File()
+}
+
+// awaitExit waits on a pidfd, and closes it. Unlike os.Process, it holds no thread
+// meanwhile, which matters with hundreds of shims.
+func awaitExit(pidfd int, deadline time.Time) error {
+	err := unix.SetNonblock(pidfd, true)
+	file := os.NewFile(uintptr(pidfd), "pidfd")
+	defer file.Close()
+	raw, rawErr := file.SyscallConn()
+	if err := errors.Join(err, rawErr, file.SetReadDeadline(deadline)); err != nil {
+		return err
+	}
+	return raw.Read(func(fd uintptr) bool {
+		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		return ready > 0
+	})
+}
+
+// Pid asks the kernel who listens on the shim's socket. No pid is ever saved.
+func (c Client) Pid() (int, error) {
+	conn, err := c.dial()
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var peer *unix.Ucred
+	controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err := errors.Join(err, controlErr); err != nil {
+		return 0, err
+	}
+	return int(peer.Pid), nil
+}
+
+// Abort kills a shim that does not answer. Already gone counts as done.
+func (c Client) Abort() error {
+	if err := c.abort(); err != nil && c.Running() {
+		return fmt.Errorf("kill shim: %w", err)
+	}
+	return nil
+}
+
+func (c Client) abort() error {
+	pid, err := c.Pid()
+	if err != nil {
+		return err
+	}
+	pidfd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return err
+	}
+	// Until a new shim has claimed its socket, the kernel names whoever spawned it.
+	cmdline, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err == nil && !bytes.HasPrefix(cmdline, []byte(Name+"\x00"+filepath.Base(c.Dir)+"\x00")) {
+		err = fmt.Errorf("process %d is not this pod's shim", pid)
+	}
+	if err == nil {
+		err = unix.PidfdSendSignal(pidfd, unix.SIGKILL, nil, 0)
+	}
+	if err != nil {
+		return errors.Join(err, unix.Close(pidfd))
+	}
+	return awaitExit(pidfd, time.Now().Add(patience))
+}
