@@ -1,0 +1,177 @@
+package sandbox
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"podns/internal/atomicfile"
+	"podns/internal/failpoint"
+	"podns/netns"
+	"podns/sandbox/shim"
+)
+
+// pod is a manager's entry for an allocation.
+//
+//	              CreateNetwork            Reserve
+//	no record ──────────────────▶ network ─────────▶ settled ◀─┐ tasks come
+//	    │  ▲                         │                ▲  │  └──┘ and go
+//	    │  └──────── removing ◀──────┴────────────────│──┘ proof that it is over
+//	    └─────────────────────────────────────────────┘
+//	                       Reserve
+//
+// Removing is not stored: it begins by deleting the run directory's record, which
+// is itself proof that the pod is over.
+type pod struct {
+	m *Manager
+	podDirs
+	id   string
+	shim shim.Client
+
+	// mu serialises all changes to the pod. It is not held while a task's image is
+	// pulled or its container starts, so the tasks of a pod start side by side.
+	mu      sync.Mutex
+	loaded  bool
+	dropped bool // from the manager's map; whoever waited must look again
+	record  *Record
+	tasks   map[string]*Task // by key
+	// networkKept means that DestroyNetwork came under running tasks and was ignored.
+	networkKept bool
+	// lost says, by task key, why a task was removed that its owner will start again.
+	lost map[string]string
+}
+
+func newPod(m *Manager, id string) *pod {
+	dirs := m.pod(id)
+	return &pod{m: m, podDirs: dirs, id: id, shim: shim.Client{Dir: dirs.run}, tasks: map[string]*Task{}, lost: map[string]string{}}
+}
+
+func (p *pod) unlock() {
+	if p.record == nil && len(p.lost) == 0 && !p.dropped {
+		p.dropped = true
+		p.m.mu.Lock()
+		delete(p.m.pods, p.id)
+		p.m.mu.Unlock()
+	}
+	p.mu.Unlock()
+}
+
+// load picks up what an earlier process left.
+func (p *pod) load() error {
+	if p.loaded || missing(p.data) {
+		p.loaded = true
+		return nil
+	}
+	record, err := p.readRecord()
+	if errors.Is(err, errNewer) {
+		return err
+	}
+	keys, listErr := p.taskKeys()
+	if listErr != nil {
+		return listErr
+	}
+	if err != nil {
+		// Neither copy is whole, so the pod was never finished or the node has rebooted.
+		p.m.Log.Warn("removing pod", "pod", p.id, "reason", err)
+		record = &Record{Identity: Identity{ID: p.id}}
+	}
+	p.loaded, p.record = true, record
+	p.m.collector.watch(record)
+
+	for _, key := range keys {
+		t := newTask(p, key)
+		p.tasks[key] = t
+		if t.record, err = atomicfile.ReadJSON[TaskRecord](p.taskRecord(key)); err == nil && t.record.Pid != 0 && !p.rebooted() {
+			t.id = t.record.ID
+			t.watch()
+			continue
+		}
+		p.lost[key] = "podns was interrupted while starting or removing the task"
+		if p.rebooted() {
+			p.lost[key] = "the node has rebooted"
+		}
+		if err := p.removeTask(t, ""); err != nil {
+			p.m.Log.Warn("remove task", "pod", p.id, "task", key, "error", err)
+		}
+	}
+	return nil
+}
+
+func (p *pod) rebooted() bool { return p.record.BootID != bootID() || missing(p.inRun(recordName)) }
+
+// over says why the pod is over, or nothing. It goes by proof alone: never by age,
+// idleness or an error.
+func (p *pod) over() string {
+	r := p.record
+	switch {
+	case r == nil:
+		return ""
+	case p.rebooted():
+		return "the node has rebooted, or the pod's record was lost"
+	case r.AllocDir != "" && missing(r.AllocDir):
+		return "the allocation's directory is gone"
+	case r.GroupNetwork == "":
+		if len(p.tasks) == 0 {
+			return "its last task has ended"
+		}
+		return ""
+	}
+	current, err := netns.Inode(r.GroupNetwork)
+	if errors.Is(err, netns.ErrGone) && len(p.tasks) == 0 {
+		return "the group's network namespace is gone"
+	}
+	if pinned, pinErr := netns.Inode(p.net()); err == nil && pinErr == nil && pinned != current {
+		return replacedReason
+	}
+	return ""
+}
+
+const replacedReason = "the group's network namespace was replaced, as Nomad does after a failed CNI CHECK, so the pod restarts in the new one"
+
+// settle makes the pod that spec describes, or checks spec against the one that is there.
+func (p *pod) settle(spec PodSpec, task string) error {
+	reason := p.over()
+	if r := p.record; r != nil && spec.GroupNetwork != "" && spec.GroupNetwork != r.GroupNetwork {
+		reason = replacedReason
+	}
+	if reason != "" {
+		if err := p.removeForGood(reason); err != nil {
+			return err
+		}
+	}
+	if p.record != nil && p.record.Settings != nil {
+		return p.record.Settings.Agree(p.record.FirstTask, spec.Settings)
+	}
+
+	record := Record{GroupNetwork: spec.GroupNetwork}
+	if p.record != nil {
+		record = *p.record
+	}
+	record.Identity, record.Settings, record.FirstTask = spec.Identity, &spec.Settings, task
+	record.Lookups, record.Ports = spec.Lookups, spec.Ports
+	record.Hostname = cmp.Or(record.Hostname, spec.Hostname)
+	return p.save(record)
+}
+
+// save stores the pod's record, and claims the pod if it is new.
+func (p *pod) save(record Record) error {
+	if p.record == nil {
+		record.Version, record.BootID, record.Created = recordVersion, bootID(), time.Now()
+		if err := os.Mkdir(p.data, 0o700); err != nil {
+			return fmt.Errorf("record pod: %w", err)
+		}
+		// A record of no boot: should the rest fail, the pod is over and gets removed.
+		p.record = &Record{Identity: Identity{ID: p.id}}
+		failpoint.Hit("pod.claimed")
+	}
+	if err := p.writeRecord(&record); err != nil {
+		return fmt.Errorf("record pod: %w", err)
+	}
+	p.record = &record
+	p.m.collector.watch(p.record)
+	failpoint.Hit("pod.recorded")
+	return nil
+}

@@ -1,0 +1,157 @@
+package sandbox
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"podns/cni"
+	"podns/internal/atomicfile"
+)
+
+// recordVersion is the format of [Record] and [TaskRecord]. Adding a field does not change it.
+const recordVersion = 1
+
+// DefaultRunDir holds what ends with a boot. The agents of a node share it.
+const DefaultRunDir = "/run/podns"
+
+// Dirs are the two places where a node keeps its pods:
+//
+//	<Data>/pods/<id>/     exists before anything of the pod does, and goes last
+//	    pod.json
+//	    cni/              what the operator's plugins were asked, to undo it
+//	    tasks/<key>/      what the task writes to an image's root
+//	<Run>/pods/<id>/
+//	    pod.json          a second copy, should the first be damaged
+//	    net ipc uts shm/  pinned namespaces, and /dev/shm
+//	    shim.sock
+//	    tasks/<key>.json
+type Dirs struct{ Data, Run string }
+
+func (d Dirs) pod(id string) podDirs {
+	return podDirs{data: filepath.Join(d.Data, "pods", id), run: filepath.Join(d.Run, "pods", id)}
+}
+
+// podIDs lists the pods that the data directory claims.
+func (d Dirs) podIDs() ([]string, error) { return list(filepath.Join(d.Data, "pods")) }
+
+// staging is the empty directory that roots are built on, each in its own mount namespace.
+func (d Dirs) staging() string { return filepath.Join(d.Run, "staging") }
+
+type podDirs struct{ data, run string }
+
+func (d podDirs) inRun(name string) string     { return filepath.Join(d.run, name) }
+func (d podDirs) net() string                  { return d.inRun("net") }
+func (d podDirs) cni() string                  { return filepath.Join(d.data, "cni") }
+func (d podDirs) scratch(key string) string    { return filepath.Join(d.data, "tasks", key) }
+func (d podDirs) taskRecord(key string) string { return filepath.Join(d.run, "tasks", key+".json") }
+func (d podDirs) taskKeys() ([]string, error)  { return list(filepath.Join(d.data, "tasks")) }
+
+// Record is what is stored about a pod.
+type Record struct {
+	Version int `json:"version"`
+	Identity
+	BootID  string    `json:"boot_id"`
+	Created time.Time `json:"created"`
+
+	// GroupNetwork is the group's network namespace. The pod lasts as long as that does.
+	GroupNetwork     string `json:"group_network,omitempty"`
+	OwnsGroupNetwork bool   `json:"owns_group_network,omitempty"`
+	Hostname         string `json:"hostname,omitempty"`
+
+	// Settings and the fields below are unset until the first task comes.
+	Settings  *Settings  `json:"settings,omitempty"`
+	FirstTask string     `json:"first_task,omitempty"`
+	Lookups   []string   `json:"lookups,omitempty"`
+	Ports     []cni.Port `json:"ports,omitempty"`
+}
+
+// TaskRecord is what is stored about one start of a task.
+type TaskRecord struct {
+	Version int    `json:"version"`
+	ID      string `json:"id"`
+	Name    string `json:"name"`
+
+	// Set before the task is started.
+	Cgroup string            `json:"cgroup,omitempty"`
+	Ports  []cni.Port        `json:"ports,omitempty"` // published by the pod's own network
+	Image  string            `json:"image,omitempty"`
+	Labels map[string]string `json:"labels,omitempty"`
+
+	// Set once it has been. Pid is for display: processes are reached through the cgroup.
+	Pid     int       `json:"pid,omitempty"`
+	Started time.Time `json:"started,omitzero"`
+}
+
+const recordName = "pod.json"
+
+// errNewer protects what a later release wrote from being taken for damage.
+var errNewer = errors.New("written by a newer podns: upgrade, or stop the allocation with the version that started it")
+
+func (d podDirs) writeRecord(r *Record) error {
+	if err := atomicfile.WriteJSON(filepath.Join(d.data, recordName), r); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(d.inRun("tasks"), 0o700); err != nil {
+		return err
+	}
+	return atomicfile.WriteJSON(d.inRun(recordName), r)
+}
+
+// readRecord returns the first copy that is whole.
+func (d podDirs) readRecord() (_ *Record, errs error) {
+	for _, dir := range []string{d.data, d.run} {
+		r, err := atomicfile.ReadJSON[Record](filepath.Join(dir, recordName))
+		if r.Version > recordVersion {
+			return nil, fmt.Errorf("record of pod %q: %w", filepath.Base(dir), errNewer)
+		}
+		if err == nil && r.Version > 0 && r.ID == filepath.Base(dir) {
+			return &r, nil
+		}
+		errs = errors.Join(errs, err)
+	}
+	return nil, errors.Join(fmt.Errorf("record of pod %q is damaged", filepath.Base(d.data)), errs)
+}
+
+// key turns a task's name, which may be nearly any text, into a file name and container id.
+func key(name string) string {
+	const maxPlain = 64
+	if len(name) <= maxPlain && isPlain(name) {
+		return name
+	}
+	return fmt.Sprintf("+%.12x", sha256.Sum256([]byte(name)))
+}
+
+func isPlain(name string) bool {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
+	return name != "" && strings.Trim(name, plain) == ""
+}
+
+var bootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+})
+
+// list takes a missing directory for an empty one.
+func list(dir string) (names []string, err error) {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names, err
+}
+
+// missing is true only on proof: another error says nothing either way.
+func missing(path string) bool {
+	_, err := os.Lstat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}

@@ -1,0 +1,62 @@
+package sandbox
+
+import (
+	"sync"
+
+	"podns/internal/discovery"
+	"podns/sandbox/shim"
+)
+
+// Totals are a manager's figures for an operator's graphs.
+type Totals struct {
+	Pods, Tasks int
+	DNS         discovery.Stats // never decreases while the manager lives
+}
+
+// dnsTally adds up the counts of shims that come and go.
+type dnsTally struct {
+	mu    sync.Mutex                 // guards both
+	seen  map[string]discovery.Stats // what each pod's shim last said
+	total discovery.Stats
+}
+
+// update adds what a pod has counted since it was last asked.
+func (t *dnsTally) update(id string, client shim.Client) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now, err := client.DNSStats()
+	if err != nil {
+		return
+	}
+	last := t.seen[id]
+	if now.Answered < last.Answered || now.Forwarded < last.Forwarded || now.Failed < last.Failed { // a new shim
+		last = discovery.Stats{}
+	}
+	t.total.Answered += now.Answered - last.Answered
+	t.total.Forwarded += now.Forwarded - last.Forwarded
+	t.total.Failed += now.Failed - last.Failed
+	t.seen[id] = now
+}
+
+// Totals asks every pod, but waits for none that is being set up. A pod's queries
+// after the last call before its end are not counted.
+func (m *Manager) Totals() (totals Totals) {
+	ids, _ := m.podIDs()
+	live := map[string]bool{}
+	for _, id := range ids {
+		dirs := m.pod(id)
+		keys, _ := dirs.taskKeys()
+		totals.Tasks += len(keys)
+		m.dns.update(id, shim.Client{Dir: dirs.run})
+		live[id] = true
+	}
+	m.dns.mu.Lock()
+	defer m.dns.mu.Unlock()
+	for id := range m.dns.seen {
+		if !live[id] {
+			delete(m.dns.seen, id)
+		}
+	}
+	totals.Pods, totals.DNS = len(ids), m.dns.total
+	return totals
+}
