@@ -1,0 +1,145 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"podns/cni"
+	"podns/driver/schema"
+	"podns/internal/discovery"
+	"podns/sandbox"
+)
+
+const (
+	metaPrefix     = "NOMAD_META_"
+	defaultShmSize = 64 << 20
+	maxMetaValue   = 16 << 10
+	maxMetaItems   = 256
+	maxNetworks    = 16
+)
+
+// MetaKeys lists the group settings.
+func MetaKeys() []string { return slices.Sorted(maps.Keys(sandbox.Settings{}.Values())) }
+
+// Settings reads a pod's settings from a task's environment, which is the only way
+// in which Nomad passes on meta. A job can put anything there.
+func (n *Node) Settings(env map[string]string) (sandbox.Settings, error) {
+	settings := sandbox.Settings{Share: n.Share, ShmSize: defaultShmSize, DNS: n.DNS}
+	// Each key comes as written and in upper case. Sorted, the written one wins.
+	meta := map[string]string{}
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		if key, ok := strings.CutPrefix(name, metaPrefix); ok && strings.HasPrefix(strings.ToLower(key), "podns_") {
+			meta[strings.ToLower(key)] = strings.TrimSpace(env[name])
+		}
+	}
+	var errs []error
+	for _, key := range slices.Sorted(maps.Keys(meta)) {
+		value := meta[key]
+		switch {
+		case !slices.Contains(MetaKeys(), key):
+			errs = append(errs, fmt.Errorf("unknown meta key %.64q: did you mean %q?", key, schema.Nearest(key[:min(len(key), 64)], MetaKeys())))
+		case len(value) > maxMetaValue || len(words(value)) > maxMetaItems*4:
+			errs = append(errs, fmt.Errorf("meta %s is too long: the limit is %d bytes and %d items", key, maxMetaValue, maxMetaItems))
+		case value != "": // as an unset HCL variable gives
+			settings.Stated = append(settings.Stated, key)
+			if err := set(&settings, key, value); err != nil {
+				errs = append(errs, fmt.Errorf("meta %s = %.200q: %w", key, value, err))
+			}
+		}
+	}
+	return settings, errors.Join(errs...)
+}
+
+func set(s *sandbox.Settings, key, value string) (err error) {
+	switch key {
+	case "podns_share":
+		s.Share, err = parseShare(value)
+	case "podns_hostname":
+		s.Hostname = strings.ToLower(value)
+		err = CheckHostname(s.Hostname, MaxHostname)
+	case "podns_trace":
+		s.Trace, err = parseBool(value)
+	case "podns_networks":
+		s.Networks, err = parseNetworks(value)
+	case "podns_sysctl":
+		s.Sysctl, err = parseSysctls(value)
+	case "podns_shm_size":
+		s.ShmSize, err = Size(value)
+	case "podns_dns":
+		s.DNS, err = parseBool(value)
+	case "podns_upstreams":
+		s.Upstreams, err = discovery.ParseUpstreams(value)
+	case "podns_catalog":
+		s.Catalog = slices.Compact(slices.Sorted(slices.Values(words(strings.ToLower(value)))))
+		for _, namespace := range s.Catalog {
+			if namespace != "*" && strings.TrimFunc(namespace, isNameRune) != "" {
+				return fmt.Errorf("%q is not the name of a Nomad namespace", namespace)
+			}
+		}
+	}
+	if max(len(s.Sysctl), len(s.Upstreams), len(s.Catalog)) > maxMetaItems {
+		return fmt.Errorf("more than %d items", maxMetaItems)
+	}
+	return err
+}
+
+// parseNetworks names every interface, so that two spellings of one request are equal.
+func parseNetworks(text string) (networks []sandbox.Network, err error) {
+	const maxInterfaceName = 15
+	taken := []string{"lo", cni.Primary}
+	for _, word := range words(strings.ToLower(text)) {
+		name, link, named := strings.Cut(word, "@")
+		switch {
+		case name == "" || strings.TrimFunc(name, isNameRune) != "":
+			return nil, fmt.Errorf("%q is not name or name@interface", word)
+		case named && (CheckHostname(link, maxInterfaceName) != nil || strings.Trim(link, ".") == ""):
+			return nil, fmt.Errorf("%q is not the name of an interface: use up to %d letters, digits and hyphens", link, maxInterfaceName)
+		case named && slices.Contains(taken, link):
+			return nil, fmt.Errorf("interface %s is taken: choose another name", link)
+		}
+		taken = append(taken, link)
+		networks = append(networks, sandbox.Network{Name: name, Interface: link})
+	}
+	if len(networks) > maxNetworks {
+		return nil, fmt.Errorf("more than %d networks", maxNetworks)
+	}
+	for i, next := 0, 1; i < len(networks); i++ {
+		for ; networks[i].Interface == ""; next++ {
+			if link := fmt.Sprint("net", next); !slices.Contains(taken, link) {
+				networks[i].Interface = link
+			}
+		}
+	}
+	return networks, nil
+}
+
+// parseSysctls reads key=value pairs. A piece without "=" continues the value before
+// it, since that of ip_local_reserved_ports has commas of its own.
+func parseSysctls(text string) (map[string]string, error) {
+	values, last := map[string]string{}, ""
+	for _, piece := range strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == '\n' }) {
+		key, value, isPair := strings.Cut(piece, "=")
+		key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
+		switch {
+		case key == "" && !isPair:
+		case strings.Contains(value, "="):
+			return nil, errors.New("separate key=value pairs with commas")
+		case isPair:
+			values[key], last = strings.Trim(value, `"'`), key
+		case last != "" && strings.Trim(key, "0123456789-") == "":
+			values[last] += "," + key
+		default:
+			return nil, fmt.Errorf("%q is not key=value", cmp.Or(key, piece))
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if err := CheckSysctl(key, values[key]); err != nil {
+			return nil, err
+		}
+	}
+	return values, nil
+}

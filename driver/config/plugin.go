@@ -1,0 +1,207 @@
+// Package config holds what operators and job authors write: the plugin block, a
+// task's config block, and a group's podns_ meta keys.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"podns/cni"
+	"podns/cni/builtin"
+	"podns/driver/policy"
+	"podns/internal/discovery"
+	"podns/internal/image"
+	"podns/sandbox"
+	"podns/sandbox/logs"
+)
+
+// Plugin is the config block of `plugin "podns"`, as written.
+type Plugin struct {
+	DataDir       string   `key:"data_dir"`
+	Share         []string `key:"share"`
+	CreateNetwork bool     `key:"create_network"`
+	HostRoot      []string `key:"host_root"`
+	CDIDirs       []string `key:"cdi_dirs"`
+
+	Network struct {
+		Bridge  string   `key:"bridge"`
+		Subnets []string `key:"subnets"`
+		MTU     int64    `key:"mtu"`
+	} `key:"network"`
+	CNI struct {
+		Path      string            `key:"path"`
+		ConfigDir string            `key:"config_dir"`
+		Chain     []string          `key:"chain"`
+		Vars      map[string]string `key:"vars,block"`
+		Timeout   string            `key:"timeout"`
+	} `key:"cni"`
+	DNS struct {
+		Enabled   bool   `key:"enabled"`
+		Domain    string `key:"domain"`
+		NomadAddr string `key:"nomad_addr"`
+		TokenFile string `key:"token_file"`
+		CAFile    string `key:"ca_file"`
+		CertFile  string `key:"cert_file"`
+		KeyFile   string `key:"key_file"`
+	} `key:"dns"`
+	Images struct {
+		GCDelay            string              `key:"gc_delay"`
+		AuthConfig         string              `key:"auth_config"`
+		AuthHelper         string              `key:"auth_helper"`
+		InsecureRegistries []string            `key:"insecure_registries"`
+		Mirrors            map[string][]string `key:"mirrors,block"`
+		MaxSize            string              `key:"max_size"`
+	} `key:"images"`
+	Logs struct {
+		Builtin     bool  `key:"builtin"`
+		MaxFiles    int64 `key:"max_files"`
+		MaxFileSize int64 `key:"max_file_size"` // MiB
+	} `key:"logs"`
+	Metrics struct {
+		Address string `key:"address"`
+	} `key:"metrics"`
+	Allow []policy.Grant `key:"allow"`
+}
+
+// DefaultDataDir is where a node keeps its pods and images unless told otherwise.
+const DefaultDataDir = "/var/lib/podns"
+
+// DefaultPlugin is what an empty block means.
+func DefaultPlugin() Plugin {
+	p := Plugin{
+		DataDir: DefaultDataDir,
+		Share:   []string{"ipc", "uts"},
+		CDIDirs: []string{"/etc/cdi", "/var/run/cdi"},
+		HostRoot: []string{
+			"/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/usr",
+			"/etc/alternatives", "/etc/ca-certificates", "/etc/crypto-policies", "/etc/gai.conf", "/etc/group",
+			"/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types", "/etc/nsswitch.conf", "/etc/os-release",
+			"/etc/passwd", "/etc/pki/ca-trust", "/etc/pki/tls/cert.pem", "/etc/pki/tls/certs", "/etc/protocols",
+			"/etc/services", "/etc/ssl/certs", "/etc/ssl/openssl.cnf",
+		},
+	}
+	p.Network.Bridge, p.Network.Subnets = builtin.DefaultBridge, []string{builtin.DefaultSubnet}
+	p.CNI.Path, p.CNI.ConfigDir, p.CNI.Timeout = "/opt/cni/bin", "/etc/podns/net.d", cni.DefaultTimeout.String()
+	p.DNS.Enabled, p.DNS.Domain, p.DNS.NomadAddr = true, discovery.DefaultDomain, "http://127.0.0.1:4646"
+	p.Images.GCDelay = "1h"
+	p.Logs.MaxFiles, p.Logs.MaxFileSize = 10, 10
+	return p
+}
+
+// Node is a plugin block that has been checked, in the terms of the packages it is for.
+type Node struct {
+	DataDir       string
+	Share         sandbox.Share
+	CreateNetwork bool
+	HostRoot      []string
+	CDIDirs       []string
+	Network       builtin.Settings
+	CNI           cni.Config
+	DNS           bool
+	Domain        string
+	Catalog       discovery.CatalogConfig
+	Images        image.Options
+	BuiltinLogs   bool
+	LogLimits     logs.Limits
+	MetricsAddr   string
+	Grants        []policy.Grant
+}
+
+// ImageDir is the image store of a data directory.
+func ImageDir(dataDir string) string { return filepath.Join(dataDir, "images") }
+
+// problems collects errors, each under the key that it is about.
+type problems []error
+
+func (p *problems) add(key string, err error) {
+	if err != nil {
+		*p = append(*p, fmt.Errorf("%s: %w", key, err))
+	}
+}
+
+// Resolve checks the block without touching the node, and reports all that is wrong.
+func (p *Plugin) Resolve() (*Node, error) {
+	n := &Node{
+		CreateNetwork: p.CreateNetwork,
+		CDIDirs:       p.CDIDirs,
+		Network:       builtin.Settings{Bridge: p.Network.Bridge, MTU: int(p.Network.MTU)},
+		CNI:           cni.Config{Path: filepath.SplitList(p.CNI.Path), ConfigDir: p.CNI.ConfigDir, Chain: p.CNI.Chain, Vars: p.CNI.Vars},
+		DNS:           p.DNS.Enabled,
+		Domain:        strings.ToLower(strings.Trim(p.DNS.Domain, ". ")),
+		Catalog: discovery.CatalogConfig{
+			NomadAddr: p.DNS.NomadAddr, TokenFile: p.DNS.TokenFile, CAFile: p.DNS.CAFile, CertFile: p.DNS.CertFile, KeyFile: p.DNS.KeyFile,
+		},
+		Images: image.Options{
+			AuthConfig: p.Images.AuthConfig, AuthHelper: p.Images.AuthHelper,
+			InsecureRegistries: p.Images.InsecureRegistries, Mirrors: p.Images.Mirrors,
+		},
+		BuiltinLogs: p.Logs.Builtin,
+		LogLimits:   logs.Limits{Files: int(p.Logs.MaxFiles), FileSize: p.Logs.MaxFileSize << 20},
+		MetricsAddr: p.Metrics.Address,
+	}
+	var (
+		errs problems
+		err  error
+	)
+	n.DataDir, err = absolute(p.DataDir)
+	errs.add("data_dir", err)
+	n.Share, err = parseShare(strings.Join(p.Share, ","))
+	errs.add("share", err)
+	for _, path := range p.HostRoot {
+		path, err := absolute(path)
+		errs.add("host_root", err)
+		n.HostRoot = append(n.HostRoot, path)
+	}
+	for _, subnet := range p.Network.Subnets {
+		prefix, err := netip.ParsePrefix(strings.TrimSpace(subnet))
+		if err != nil {
+			errs.add("network.subnets", fmt.Errorf("%q is not a subnet such as %s", subnet, builtin.DefaultSubnet))
+			continue
+		}
+		n.Network.Subnets = append(n.Network.Subnets, prefix)
+	}
+	errs.add("network", n.Network.Validate())
+	n.CNI.Timeout, err = Duration(p.CNI.Timeout)
+	errs.add("cni.timeout", err)
+	errs.add("dns.domain", CheckHostname(n.Domain, maxDomainName))
+	n.Images.GCDelay, err = Duration(p.Images.GCDelay)
+	errs.add("images.gc_delay", err)
+	if p.Images.MaxSize != "" {
+		n.Images.MaxSize, err = Size(p.Images.MaxSize)
+		errs.add("images.max_size", err)
+	}
+	errs.add("images", n.Images.Validate())
+	if p.Logs.MaxFiles < 1 || p.Logs.MaxFileSize < 1 || p.Logs.MaxFileSize > 1<<20 {
+		errs.add("logs", errors.New("max_files and max_file_size (in MiB) must be at least 1"))
+	}
+	if _, _, err := net.SplitHostPort(n.MetricsAddr); n.MetricsAddr != "" && err != nil {
+		errs.add("metrics.address", fmt.Errorf("%q is not an address such as 127.0.0.1:9464", n.MetricsAddr))
+	}
+	for _, grant := range p.Allow {
+		grant, err := grant.Normalize()
+		errs.add("allow", err)
+		n.Grants = append(n.Grants, grant)
+	}
+	return n, errors.Join(errs...)
+}
+
+func absolute(path string) (string, error) {
+	if !filepath.IsAbs(path) || filepath.Clean(path) == "/" {
+		return "", fmt.Errorf("%q must be an absolute path other than /", path)
+	}
+	return filepath.Clean(path), nil
+}
+
+// Duration reads a Go duration that is not negative.
+func Duration(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(strings.ToLower(strings.TrimSpace(text)))
+	if err != nil || d < 0 {
+		return 0, fmt.Errorf("%q is not a duration such as 90s, 5m or 1h", text)
+	}
+	return d, nil
+}

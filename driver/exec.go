@@ -1,0 +1,122 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"google.golang.org/grpc"
+
+	"podns/driver/proto"
+	"podns/sandbox/shim"
+)
+
+// ExecTask runs a script check or a template's change script.
+func (d *driver) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*proto.ExecTaskResponse, error) {
+	t, err := d.task(req.GetTaskId())
+	if err != nil {
+		return nil, err
+	}
+	timeout := req.GetTimeout().AsDuration()
+	if timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, timeout)
+		defer cancel()
+	}
+	var (
+		stdout, stderr tail
+		exit           shim.Exit
+	)
+	session, err := t.Exec(ctx, req.GetCommand(), false)
+	if err == nil {
+		_ = session.CloseInput()
+		exit, err = session.Wait(&stdout, &stderr)
+	}
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("the command was killed after %v: %w", timeout, ctx.Err())
+	}
+	if err != nil {
+		return nil, final(err)
+	}
+	return &proto.ExecTaskResponse{Stdout: stdout, Stderr: stderr, Result: exitResult(exit)}, nil
+}
+
+// tail keeps the end of what is written to it.
+type tail []byte
+
+func (t *tail) Write(p []byte) (int, error) {
+	const limit = 64 << 10
+	*t = append(*t, p...)
+	*t = (*t)[max(len(*t)-limit, 0):]
+	return len(p), nil
+}
+
+type execStream = grpc.BidiStreamingServer[proto.ExecInput, proto.ExecOutput]
+
+// ExecTaskStreaming serves "nomad alloc exec" and "nomad action".
+func (d *driver) ExecTaskStreaming(stream execStream) error {
+	first, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	setup := first.GetSetup()
+	if setup == nil {
+		return final(errors.New("the first frame of an exec must set it up"))
+	}
+	t, err := d.task(setup.GetTaskId())
+	if err != nil {
+		return err
+	}
+	session, err := t.Exec(stream.Context(), setup.GetCommand(), setup.GetTty())
+	if err != nil {
+		return final(err)
+	}
+	go feed(stream, session) // ends with the stream, which ends with this call
+
+	var sending sync.Mutex
+	output := func(frame func(*proto.ExecData) *proto.ExecOutput) writerFunc {
+		return func(p []byte) (int, error) {
+			sending.Lock()
+			defer sending.Unlock()
+			return len(p), stream.Send(frame(&proto.ExecData{Data: p}))
+		}
+	}
+	exit, err := session.Wait(
+		output(func(data *proto.ExecData) *proto.ExecOutput { return &proto.ExecOutput{Stdout: data} }),
+		output(func(data *proto.ExecData) *proto.ExecOutput { return &proto.ExecOutput{Stderr: data} }),
+	)
+	if err != nil {
+		return final(err)
+	}
+	closed := &proto.ExecData{Close: true}
+	for _, frame := range []*proto.ExecOutput{{Stdout: closed}, {Stderr: closed}, {Exited: true, Result: exitResult(exit)}} {
+		if err := stream.Send(frame); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// feed passes on the user's frames. That the process no longer listens is no error.
+func feed(stream execStream, session *shim.Session) {
+	for {
+		frame, err := stream.Recv()
+		if err != nil {
+			return
+		}
+		if size := frame.GetTtySize(); size != nil {
+			_ = session.Resize(uint16(size.GetHeight()), uint16(size.GetWidth()))
+		}
+		if data := frame.GetStdin().GetData(); len(data) > 0 {
+			_, _ = session.Write(data)
+		}
+		if frame.GetStdin().GetClose() {
+			_ = session.CloseInput()
+		}
+	}
+}
+
+type writerFunc func([]byte) (int, error)
+
+func (w writerFunc) Write(p []byte) (int, error) { return w(p) }

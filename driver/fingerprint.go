@@ -1,0 +1,107 @@
+package driver
+
+import (
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/opencontainers/cgroups"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"podns/driver/proto"
+	"podns/internal/version"
+	"podns/sandbox/stage"
+)
+
+// recheck is how often an unhealthy driver tries again. A healthy one stays so.
+const recheck = 5 * time.Second
+
+// Fingerprint never ends first: Nomad would reopen the stream in a busy loop.
+func (d *driver) Fingerprint(_ *emptypb.Empty, stream grpc.ServerStreamingServer[proto.FingerprintResponse]) error {
+	defer d.agent.connected()()
+	for {
+		response := &proto.FingerprintResponse{Attributes: d.attributes(), Health: proto.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}
+		var again <-chan time.Time
+		if _, err := d.openNode(); err != nil {
+			response.Health, response.HealthDescription = proto.Health_HEALTH_UNHEALTHY, err.Error()
+			again = time.After(recheck)
+		}
+		if err := stream.Send(response); err != nil {
+			return err
+		}
+		select {
+		case <-again:
+		case <-stream.Context().Done():
+			return nil
+		}
+	}
+}
+
+func (d *driver) attributes() map[string]*proto.Attribute {
+	text := func(s string) *proto.Attribute {
+		return &proto.Attribute{Value: &proto.Attribute_StringVal{StringVal: s}}
+	}
+	flag := func(b bool) *proto.Attribute { return &proto.Attribute{Value: &proto.Attribute_BoolVal{BoolVal: b}} }
+	all := map[string]*proto.Attribute{
+		"driver.podns.version": text(version.Version),
+		"driver.podns.cgroups": text("v1"),
+		"driver.podns.wall":    flag(stage.WallSupported()),
+	}
+	if cgroups.IsCgroup2UnifiedMode() {
+		all["driver.podns.cgroups"] = text("v2")
+	}
+	// As docker's, these two are there only when true.
+	for _, grant := range d.currentConfig().Grants {
+		if grant.Privileged {
+			all["driver.podns.privileged.enabled"] = flag(true)
+		}
+		if len(grant.HostPaths) > 0 {
+			all["driver.podns.volumes.enabled"] = flag(true)
+		}
+	}
+	return all
+}
+
+// agentWatch ends a driver whose agent was killed and has not come back. Left alive,
+// it would keep the data directory from the next agent's driver, or be reattached
+// with its old binary and config.
+type agentWatch struct {
+	pid     int
+	streams atomic.Int32
+}
+
+func (a *agentWatch) connected() (disconnected func()) {
+	a.streams.Add(1)
+	return func() {
+		a.streams.Add(-1)
+		time.AfterFunc(time.Second, func() {
+			if a.streams.Load() == 0 && os.Getppid() != a.pid {
+				os.Exit(0)
+			}
+		})
+	}
+}
+
+// TaskEvents never ends first either.
+func (d *driver) TaskEvents(_ *emptypb.Empty, stream grpc.ServerStreamingServer[proto.TaskEvent]) error {
+	for {
+		select {
+		case event := <-d.events:
+			if err := stream.Send(event); err != nil {
+				return err
+			}
+		case <-stream.Context().Done():
+			return nil
+		}
+	}
+}
+
+// emit drops an event rather than wait for an agent that is away.
+func (d *driver) emit(allocID, taskName, taskID, message string) {
+	select {
+	case d.events <- &proto.TaskEvent{TaskId: taskID, AllocId: allocID, TaskName: taskName, Timestamp: timestamppb.Now(), Message: message}:
+	default:
+	}
+}

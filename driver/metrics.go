@@ -1,0 +1,92 @@
+package driver
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"runtime"
+	"time"
+
+	prometheus "github.com/VictoriaMetrics/metrics"
+
+	"podns/sandbox"
+)
+
+// metrics are what the driver counts itself. The rest is read from the pods at each scrape.
+type metrics struct {
+	set                            *prometheus.Set
+	pulls, failedPulls             *prometheus.Counter
+	cniFailures                    *prometheus.Counter
+	podsCollected, imagesCollected *prometheus.Counter
+}
+
+func newMetrics() *metrics {
+	set := prometheus.NewSet()
+	return &metrics{
+		set:             set,
+		pulls:           set.NewCounter(`podns_image_pulls_total{result="ok"}`),
+		failedPulls:     set.NewCounter(`podns_image_pulls_total{result="failed"}`),
+		cniFailures:     set.NewCounter(`podns_cni_failures_total`),
+		podsCollected:   set.NewCounter(`podns_collected_total{kind="pod"}`),
+		imagesCollected: set.NewCounter(`podns_collected_total{kind="image"}`),
+	}
+}
+
+func (m *metrics) pulled(err error) {
+	if err != nil {
+		m.failedPulls.Inc()
+	} else {
+		m.pulls.Inc()
+	}
+}
+
+func (m *metrics) count(what sandbox.Occurrence) {
+	switch what {
+	case sandbox.PodCollected:
+		m.podsCollected.Inc()
+	case sandbox.CNIFailed:
+		m.cniFailures.Inc()
+	}
+}
+
+func (n *node) noteStart(taskID string, phases []sandbox.Phase) {
+	buckets := []float64{.001, .0025, .005, .01, .025, .05, .1, .25, 1, 5, 30, 300}
+	for _, phase := range phases {
+		name := fmt.Sprintf(`podns_task_start_seconds{phase=%q}`, phase.Name)
+		n.metrics.set.GetOrCreatePrometheusHistogramExt(name, buckets).Update(phase.Took.Seconds())
+	}
+	n.log.Debug("task started", "task", taskID, "phases", fmt.Sprint(phases))
+}
+
+// serveMetrics keeps trying, since the address may still be the previous driver's.
+func (n *node) serveMetrics() {
+	prometheus.ExposeMetadata(true)
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /metrics", n.scrape)
+	for pause := time.Second; ; pause = min(2*pause, time.Minute) {
+		server := &http.Server{Addr: n.config.MetricsAddr, Handler: mux, ReadHeaderTimeout: 10 * time.Second}
+		n.log.Warn("serve metrics; check metrics.address", "error", server.ListenAndServe())
+		time.Sleep(pause)
+	}
+}
+
+func (n *node) scrape(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+	n.metrics.set.WritePrometheus(w)
+
+	totals := n.pods.Totals()
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	fds, _ := os.ReadDir("/proc/self/fd")
+	now := prometheus.NewSet()
+	for name, value := range map[string]int{
+		"podns_pods": totals.Pods, "podns_tasks": totals.Tasks,
+		"go_goroutines": runtime.NumGoroutine(), "go_memstats_heap_inuse_bytes": int(memory.HeapInuse), "process_open_fds": len(fds),
+	} {
+		now.NewGauge(name, nil).Set(float64(value))
+	}
+	for result, value := range map[string]uint64{"answered": totals.DNS.Answered, "forwarded": totals.DNS.Forwarded, "failed": totals.DNS.Failed} {
+		now.NewCounter(fmt.Sprintf(`podns_dns_queries_total{result=%q}`, result)).Set(value)
+	}
+	now.WritePrometheus(w)
+}

@@ -1,0 +1,88 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"podns/driver/config"
+	"podns/driver/proto"
+	"podns/internal/atomicfile"
+)
+
+// CreateNetwork comes only with create_network, and again at every agent start.
+func (d *driver) CreateNetwork(_ context.Context, req *proto.CreateNetworkRequest) (*proto.CreateNetworkResponse, error) {
+	n, err := d.openNode()
+	if err != nil {
+		return nil, final(err)
+	}
+	if name := req.GetHostname(); name != "" {
+		if err := config.CheckHostname(name, config.MaxHostname); err != nil {
+			return nil, final(fmt.Errorf("network.hostname: %w", err))
+		}
+	}
+	path, created, err := n.pods.CreateNetwork(req.GetAllocId(), req.GetHostname(), n.findAllocDir(req.GetAllocId()))
+	if err != nil {
+		return nil, final(err)
+	}
+	// After a failed CNI CHECK there is no path, and no spec makes Nomad keep the first.
+	response := &proto.CreateNetworkResponse{Created: created}
+	if path != "" {
+		response.IsolationSpec = &proto.NetworkIsolationSpec{Mode: proto.NetMode_NET_MODE_GROUP, Path: path}
+	}
+	return response, nil
+}
+
+func (d *driver) DestroyNetwork(_ context.Context, req *proto.DestroyNetworkRequest) (*emptypb.Empty, error) {
+	n, err := d.openNode()
+	if err == nil {
+		err = n.pods.DestroyNetwork(req.GetAllocId())
+	}
+	if err != nil {
+		return nil, final(err)
+	}
+	return &emptypb.Empty{}, nil
+}
+
+// findAllocDir looks for an allocation's directory, which CreateNetwork does not name.
+// Without it, a pod whose tasks never start could not be collected. Nomad has made the
+// directory by now, so a wrong guess finds nothing.
+func (n *node) findAllocDir(id string) string {
+	for _, root := range []func() string{n.knownAllocRoot, defaultAllocRoot} {
+		if root := root(); root != "" {
+			if dir, err := filepath.EvalSymlinks(filepath.Join(root, id)); err == nil {
+				return dir
+			}
+		}
+	}
+	return ""
+}
+
+func (n *node) allocRootFile() string { return filepath.Join(n.pods.Data, "alloc-root") }
+
+func (n *node) knownAllocRoot() string {
+	root, _ := os.ReadFile(n.allocRootFile())
+	return string(root)
+}
+
+func (n *node) learnAllocRoot(allocDir string) {
+	if root := filepath.Dir(allocDir); n.config.CreateNetwork && root != n.knownAllocRoot() {
+		_ = atomicfile.Write(n.allocRootFile(), []byte(root), 0o600) // only a hint
+	}
+}
+
+// defaultAllocRoot goes by the state database that the agent holds open in its data directory.
+func defaultAllocRoot() string {
+	fds, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", os.Getppid()))
+	for _, fd := range fds {
+		target, _ := os.Readlink(fd)
+		if dataDir, ok := strings.CutSuffix(target, "/client/state.db"); ok {
+			return filepath.Join(dataDir, "alloc")
+		}
+	}
+	return ""
+}

@@ -1,0 +1,191 @@
+// Package policy decides what jobs may have, from the operator's allow blocks.
+//
+// What a task needs is itself a [Grant], so that a refusal can be printed as the
+// block that would lift it.
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"podns/sandbox/container"
+)
+
+// Grant is an allow block. Grants add up.
+type Grant struct {
+	Namespaces     []string `key:"namespaces"`
+	Networks       []string `key:"networks"`
+	Lookups        []string `key:"lookups"`
+	HostPaths      []string `key:"host_paths"`
+	HostNamespaces []string `key:"host_namespaces"`
+	Caps           []string `key:"caps"`
+	Sysctls        []string `key:"sysctls"`
+	Trace          bool     `key:"trace"`
+	Root           bool     `key:"root"`
+	Privileged     bool     `key:"privileged"`
+}
+
+// Capability returns the OCI name of a capability written in any case, with or without CAP_.
+func Capability(name string) (string, error) {
+	full := "CAP_" + strings.TrimPrefix(strings.ToUpper(strings.TrimSpace(name)), "CAP_")
+	if !slices.Contains(container.KnownCapabilities(), full) {
+		return "", fmt.Errorf("%q is not a capability: see capabilities(7), or use \"all\"", name)
+	}
+	return full, nil
+}
+
+// ShortCapability is how grants spell a capability.
+func ShortCapability(full string) string { return strings.ToLower(strings.TrimPrefix(full, "CAP_")) }
+
+// Normalize checks what an operator wrote and gives it one spelling.
+func (g Grant) Normalize() (Grant, error) {
+	var errs []error
+	each := func(key string, list []string, normalize func(string) (string, error)) (all []string) {
+		for _, item := range list {
+			item, err := normalize(strings.TrimSpace(item))
+			if err != nil {
+				errs = append(errs, fmt.Errorf("%s: %w", key, err))
+			}
+			all = append(all, item)
+		}
+		return all
+	}
+	if g.Namespaces != nil && len(g.Namespaces) == 0 {
+		errs = append(errs, errors.New(`namespaces: the list is empty: name some, or use "*" for all`))
+	}
+	g.Namespaces = each("namespaces", g.Namespaces, checkPattern)
+	g.Networks = each("networks", g.Networks, lowerPattern)
+	g.Sysctls = each("sysctls", g.Sysctls, lowerPattern)
+	g.Lookups = each("lookups", g.Lookups, func(name string) (string, error) {
+		if name != "*" && strings.ContainsAny(name, "*?[") {
+			return "", fmt.Errorf(`%q: name each namespace, or use "*" for all`, name)
+		}
+		return strings.ToLower(name), nil
+	})
+	g.HostPaths = each("host_paths", g.HostPaths, normalizePath)
+	g.HostNamespaces = each("host_namespaces", g.HostNamespaces, func(kind string) (string, error) {
+		if kind = strings.ToLower(kind); !slices.Contains([]string{"pid", "ipc", "uts", "cgroup", "*"}, kind) {
+			return "", fmt.Errorf("%q is not one of pid, ipc, uts and cgroup; the host's network needs no grant", kind)
+		}
+		return kind, nil
+	})
+	g.Caps = each("caps", g.Caps, func(name string) (string, error) {
+		if name == "*" || strings.EqualFold(name, "all") {
+			return "*", nil
+		}
+		full, err := Capability(name)
+		return ShortCapability(full), err
+	})
+	return g, errors.Join(errs...)
+}
+
+func checkPattern(pattern string) (string, error) {
+	if _, err := path.Match(pattern, ""); err != nil {
+		return "", fmt.Errorf("%q is not a name, or a pattern with *", pattern)
+	}
+	return pattern, nil
+}
+
+func lowerPattern(pattern string) (string, error) { return checkPattern(strings.ToLower(pattern)) }
+
+// For adds up the normalized grants of a Nomad namespace.
+func For(grants []Grant, namespace string) (sum Grant) {
+	for _, g := range grants {
+		if len(g.Namespaces) > 0 && !matches(g.Namespaces, namespace) {
+			continue
+		}
+		sum.Networks = append(sum.Networks, g.Networks...)
+		sum.Lookups = append(sum.Lookups, g.Lookups...)
+		sum.HostPaths = append(sum.HostPaths, g.HostPaths...)
+		sum.HostNamespaces = append(sum.HostNamespaces, g.HostNamespaces...)
+		sum.Caps = append(sum.Caps, g.Caps...)
+		sum.Sysctls = append(sum.Sysctls, g.Sysctls...)
+		sum.Trace, sum.Root, sum.Privileged = sum.Trace || g.Trace, sum.Root || g.Root, sum.Privileged || g.Privileged
+	}
+	return sum
+}
+
+func matches(patterns []string, name string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool {
+		ok, _ := path.Match(pattern, name)
+		return ok
+	})
+}
+
+// safeSysctls cannot affect another pod or the node. They are Kubernetes' set.
+var safeSysctls = []string{
+	"kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports",
+	"net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
+	"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
+	"net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
+}
+
+// Check returns a [*Refusal] with all of needs that a Nomad namespace lacks. Host
+// paths in needs must be free of symbolic links.
+func Check(grants []Grant, namespace string, needs Grant) error {
+	has := For(grants, namespace)
+	lacking := func(wanted []string, granted func(string) bool) []string {
+		return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(wanted))), granted)
+	}
+	unmatched := func(wanted, patterns []string) []string {
+		return lacking(wanted, func(name string) bool { return matches(patterns, name) })
+	}
+	lacks := Grant{
+		Networks:       unmatched(needs.Networks, has.Networks),
+		Lookups:        unmatched(needs.Lookups, append(has.Lookups, strings.ToLower(namespace))),
+		HostPaths:      lacking(needs.HostPaths, func(need string) bool { return coversPath(grants, has, need) }),
+		HostNamespaces: unmatched(needs.HostNamespaces, has.HostNamespaces),
+		Caps:           unmatched(needs.Caps, has.Caps),
+		Sysctls:        unmatched(needs.Sysctls, append(has.Sysctls, safeSysctls...)),
+		Trace:          needs.Trace && !has.Trace,
+		Root:           needs.Root && !has.Root,
+		Privileged:     needs.Privileged && !has.Privileged,
+	}
+	if len(lacks.lines()) == 0 {
+		return nil
+	}
+	lacks.Namespaces = []string{namespace}
+	return &Refusal{Lacks: lacks}
+}
+
+// Refusal is the error for a task that needs more than its namespace was granted.
+type Refusal struct{ Lacks Grant }
+
+func (r *Refusal) Error() string {
+	return "this task needs what the node does not grant; to allow it, add this to the podns plugin's config:\n" + r.Lacks.String()
+}
+
+// String returns the grant as an allow block.
+func (g Grant) String() string { return "allow {\n  " + strings.Join(g.lines(), "\n  ") + "\n}" }
+
+func (g Grant) lines() (lines []string) {
+	list := func(key string, items []string) {
+		var quoted []string
+		for _, item := range items {
+			quoted = append(quoted, strings.NewReplacer("${", "$${", "%{", "%%{").Replace(strconv.Quote(item)))
+		}
+		if len(items) > 0 {
+			lines = append(lines, key+" = ["+strings.Join(quoted, ", ")+"]")
+		}
+	}
+	flag := func(key string, set bool) {
+		if set {
+			lines = append(lines, key+" = true")
+		}
+	}
+	list("namespaces", g.Namespaces)
+	list("networks", g.Networks)
+	list("lookups", g.Lookups)
+	list("host_paths", g.HostPaths)
+	list("host_namespaces", g.HostNamespaces)
+	list("caps", g.Caps)
+	list("sysctls", g.Sysctls)
+	flag("trace", g.Trace)
+	flag("root", g.Root)
+	flag("privileged", g.Privileged)
+	return lines
+}

@@ -1,0 +1,212 @@
+package driver
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"podns/driver/config"
+	"podns/driver/proto"
+	"podns/driver/schema"
+	"podns/driver/translate"
+	"podns/internal/image"
+	"podns/internal/nofollow"
+	"podns/sandbox"
+)
+
+// handleVersion is the format of [taskState]. Adding a field does not change it.
+const handleVersion = 1
+
+// taskState is what Nomad keeps for us in a task's handle. It holds no secret.
+type taskState struct {
+	AllocID    string      `json:"alloc_id"`
+	Name       string      `json:"name"`
+	StopSignal unix.Signal `json:"stop_signal"`
+	CoreMHz    float64     `json:"core_mhz,omitempty"`
+}
+
+// task is one that Nomad has started or recovered.
+type task struct {
+	*sandbox.Task
+	state taskState
+}
+
+func (d *driver) StartTask(ctx context.Context, req *proto.StartTaskRequest) (*proto.StartTaskResponse, error) {
+	nomad, began := req.GetTask(), time.Now()
+	n, err := d.openNode()
+	if err != nil {
+		return nil, recoverable(err)
+	}
+	var keys config.Task
+	if err := schema.Unmarshal(nomad.GetMsgpackDriverConfig(), &keys); err != nil {
+		return nil, final(err)
+	}
+	plan, err := translate.Task(n.config, nomad, &keys)
+	if err != nil {
+		return nil, final(err)
+	}
+	n.learnAllocRoot(plan.Pod.AllocDir)
+
+	reserved, err := n.pods.Reserve(plan.Pod, nomad.GetName(), nomad.GetId())
+	if err != nil {
+		return nil, startError(err, sandbox.Final(err))
+	}
+	phases := []sandbox.Phase{{Name: "record", Took: time.Since(began)}}
+	emit := func(message string) { d.emit(nomad.GetAllocId(), nomad.GetName(), nomad.GetId(), message) }
+	started, err := n.launch(ctx, reserved, plan, emit)
+	if err != nil {
+		if err := reserved.Destroy(); err != nil {
+			d.log.Warn("clean up after a failed start", "task", nomad.GetId(), "error", err)
+		}
+		return nil, err
+	}
+	n.noteStart(nomad.GetId(), append(phases, started.Phases...))
+
+	t := &task{Task: reserved, state: taskState{AllocID: nomad.GetAllocId(), Name: nomad.GetName(), StopSignal: plan.StopSignal, CoreMHz: coreMHz(nomad)}}
+	state, err := json.Marshal(t.state)
+	if err != nil {
+		return nil, final(errors.Join(err, reserved.Destroy()))
+	}
+	d.remember(nomad.GetId(), t)
+	return &proto.StartTaskResponse{
+		Handle: &proto.TaskHandle{
+			Version: handleVersion, State: proto.TaskState_TASK_STATE_RUNNING, DriverState: state,
+			// Nomad stores this as it is, so the environment stays out of it.
+			Config: &proto.TaskConfig{Id: nomad.GetId(), Name: nomad.GetName(), AllocId: nomad.GetAllocId()},
+		},
+		NetworkOverride: override(plan, started.Addrs),
+	}, nil
+}
+
+// launch gets a reserved task's image and starts it. Its errors are ready for Nomad.
+func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan, emit func(string)) (started sandbox.Started, err error) {
+	var phases []sandbox.Phase
+	if plan.Pull != nil {
+		began := time.Now()
+		im, err := n.images.acquire(ctx, t.Holder(), plan.Pull, emit)
+		if err != nil {
+			return started, startError(err, !image.Temporary(err))
+		}
+		if err := plan.UseImage(im); err != nil {
+			return started, final(err)
+		}
+		phases = append(phases, sandbox.Phase{Name: "image", Took: time.Since(began)})
+	}
+	for _, notice := range plan.Notices {
+		emit(notice)
+	}
+	makeExecutable(plan.Program)
+	if started, err = t.Start(ctx, &plan.Task); err != nil {
+		return started, startError(err, sandbox.Final(err))
+	}
+	started.Phases = append(phases, started.Phases...)
+	return started, nil
+}
+
+func startError(err error, futile bool) error {
+	if errors.Is(err, unix.ENOSPC) {
+		return recoverable(fmt.Errorf("%w: free some space in the plugin's data_dir or in /run", err))
+	}
+	if futile {
+		return final(err)
+	}
+	return recoverable(err)
+}
+
+// makeExecutable does what the exec driver does for a command that came as an
+// artifact or a template. If it cannot, the start will say what is wrong.
+func makeExecutable(paths []string) {
+	for _, path := range paths {
+		handle, err := nofollow.Open(path, unix.O_PATH)
+		if err != nil {
+			continue
+		}
+		defer handle.Close()
+		if file, err := nofollow.Reopen(handle, 0, unix.O_RDONLY); err == nil {
+			defer file.Close()
+			if info, err := file.Stat(); err == nil && info.Mode()&0o555 != 0o555 {
+				_ = file.Chmod(info.Mode().Perm() | 0o555)
+			}
+			return
+		}
+	}
+}
+
+// coreMHz is what Nomad counts for a busy core, which is the unit of its CPU statistics.
+func coreMHz(nomad *proto.TaskConfig) float64 {
+	linux := nomad.GetResources().GetLinuxResources()
+	if linux.GetPercentTicks() <= 0 {
+		return 0
+	}
+	return float64(linux.GetCpuShares()) / linux.GetPercentTicks() / float64(runtime.NumCPU())
+}
+
+// override offers the pod's address to services with address_mode = "driver".
+func override(plan *translate.Plan, addrs []netip.Addr) *proto.NetworkOverride {
+	if len(addrs) == 0 {
+		return nil
+	}
+	o := &proto.NetworkOverride{PortMap: plan.PortMap, Addr: addrs[0].String()}
+	if i := slices.IndexFunc(addrs, netip.Addr.Is6); plan.AdvertiseIPv6 && i >= 0 {
+		o.Addr, o.AutoAdvertise = addrs[i].String(), true
+	}
+	return o
+}
+
+// RecoverTask fails for a task that is gone, which makes Nomad start it afresh.
+func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (*emptypb.Empty, error) {
+	handle := req.GetHandle()
+	state, err := decodeHandle(handle)
+	if err != nil {
+		return nil, final(err)
+	}
+	n, err := d.openNode()
+	if err != nil {
+		return nil, final(err)
+	}
+	found, err := n.pods.Recover(state.AllocID, state.Name, handle.GetConfig().GetId())
+	if err != nil {
+		return nil, final(err)
+	}
+	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: state})
+	return &emptypb.Empty{}, nil
+}
+
+func decodeHandle(handle *proto.TaskHandle) (state taskState, err error) {
+	if handle.GetVersion() != handleVersion {
+		return state, fmt.Errorf("task handle has version %d, and this podns knows %d: upgrade it", handle.GetVersion(), handleVersion)
+	}
+	if err := json.Unmarshal(handle.GetDriverState(), &state); err != nil {
+		return state, fmt.Errorf("decode task handle: %w", err)
+	}
+	return state, nil
+}
+
+// remember also forgets earlier instances that Nomad never destroyed.
+func (d *driver) remember(id string, t *task) {
+	d.tasksMu.Lock()
+	defer d.tasksMu.Unlock()
+	for otherID, other := range d.tasks {
+		if other.state.AllocID == t.state.AllocID && other.state.Name == t.state.Name {
+			delete(d.tasks, otherID)
+		}
+	}
+	d.tasks[id] = t
+}
+
+func (d *driver) task(id string) (*task, error) {
+	d.tasksMu.Lock()
+	defer d.tasksMu.Unlock()
+	if t := d.tasks[id]; t != nil {
+		return t, nil
+	}
+	return nil, final(fmt.Errorf("task %q is not known", id))
+}

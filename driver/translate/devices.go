@@ -1,0 +1,57 @@
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+
+	"podns/driver/policy"
+	"podns/sandbox"
+)
+
+func (t *translation) devices() {
+	for _, d := range t.nomad.GetDevices() {
+		_, err := t.device(d.GetHostPath(), d.GetTaskPath(), d.GetCgroupPermissions())
+		t.check(fmt.Sprintf("device %q", d.GetHostPath()), err)
+	}
+	for _, d := range t.keys.Devices {
+		device, err := t.device(d.HostPath, d.ContainerPath, d.CgroupPermissions)
+		if t.check(fmt.Sprintf("devices %q", d.HostPath), err) {
+			// Always a grant, even in the allocation's directory: tasks can make nodes there.
+			t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(device.HostPath, !strings.Contains(device.Access, "w")))
+		}
+	}
+	t.gpus()
+}
+
+func (t *translation) device(hostPath, taskPath, access string) (device sandbox.Device, err error) {
+	device = sandbox.Device{Path: path.Join("/", cmp.Or(taskPath, hostPath)), Access: cmp.Or(access, "rwm")}
+	if !path.IsAbs(hostPath) {
+		return device, errors.New("host_path must be an absolute path")
+	}
+	if strings.Trim(device.Access, "rwm") != "" {
+		return device, fmt.Errorf("cgroup_permissions %q must be letters of rwm", access)
+	}
+	if device.HostPath, err = resolve(path.Clean(hostPath)); err == nil {
+		t.Task.Devices = append(t.Task.Devices, device)
+	}
+	return device, err
+}
+
+// gpus goes by what Nomad's device plugin set, never by the job's own environment.
+func (t *translation) gpus() {
+	const variable = "NVIDIA_VISIBLE_DEVICES"
+	some := func(list string) bool { return list != "" && list != "none" && list != "void" }
+	given := t.nomad.GetDeviceEnv()[variable]
+	if !some(given) {
+		if some(t.nomad.GetEnv()[variable]) || t.keys.Runtime == "nvidia" {
+			t.failf(`the task expects GPUs (%s or runtime = "nvidia"), but Nomad gave it none: ask for them with device "nvidia/gpu" in its resources block`, variable)
+		}
+		return
+	}
+	for id := range strings.SplitSeq(given, ",") {
+		t.Task.CDIDevices = append(t.Task.CDIDevices, "nvidia.com/gpu="+strings.TrimSpace(id))
+	}
+}

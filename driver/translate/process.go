@@ -1,0 +1,219 @@
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/user"
+	"golang.org/x/sys/unix"
+
+	"podns/driver/config"
+	"podns/internal/image"
+	"podns/sandbox/container"
+	"podns/sandbox/logs"
+	"podns/sandbox/rootfs"
+)
+
+const (
+	defaultPath        = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	defaultPullTimeout = 5 * time.Minute
+	nobody             = 65534
+)
+
+func (t *translation) root() {
+	k := t.keys
+	if !t.hasImage() {
+		t.Task.Root.Host, t.Task.ReadonlyRoot = &rootfs.Host{Paths: t.node.HostRoot}, true
+		if k.Load != "" || k.ForcePull || k.Auth != nil || k.AuthSoftFail || k.ImagePullTimeout != "" {
+			t.failf("load, force_pull, auth and image_pull_timeout need an image: set image, or remove them")
+		}
+		return
+	}
+	t.Task.Root.Image, t.Task.ReadonlyRoot = &rootfs.Image{}, k.ReadonlyRootfs
+	t.Pull = &Pull{Timeout: defaultPullTimeout, Request: image.Request{Ref: k.Image, ForcePull: k.ForcePull, AuthSoftFail: k.AuthSoftFail}}
+	var err error
+	if t.Task.Image, err = image.ParseRef(k.Image); err != nil {
+		t.errs = append(t.errs, err)
+	}
+	if k.Auth != nil && (k.Auth.Username != "" || k.Auth.Password != "") {
+		t.Pull.Auth = &image.Auth{Username: k.Auth.Username, Password: k.Auth.Password, ServerAddress: k.Auth.ServerAddress}
+	}
+	if k.ImagePullTimeout != "" {
+		t.Pull.Timeout, err = config.Duration(k.ImagePullTimeout)
+		t.check("image_pull_timeout", err)
+	}
+	if k.Load != "" {
+		t.Pull.Archive, err = t.hostPath(filepath.Join("local", k.Load), readAccess)
+		t.check("load", err)
+	}
+}
+
+func (t *translation) process() {
+	k := t.keys
+	t.Task.Init, t.Task.Terminal, t.Task.OpenStdin = k.Init, k.TTY, k.Interactive
+	if t.Task.WorkDir = k.WorkDir; k.WorkDir != "" && !path.IsAbs(k.WorkDir) {
+		t.failf("work_dir %q must be an absolute path inside the task, such as /local", k.WorkDir)
+	}
+	if strings.TrimSpace(k.Command) != k.Command {
+		t.failf("command %q begins or ends with a blank: remove it, and put arguments in args", k.Command)
+	}
+	if t.hasImage() {
+		t.Task.User = container.User{Name: t.nomad.GetUser(), Groups: k.GroupAdd}
+		return
+	}
+
+	t.StopSignal = unix.SIGINT // as the exec driver's
+	t.Task.Args = t.argv(image.Config{})
+	if k.Command == "" && len(k.Entrypoint) == 0 || len(t.Task.Args) == 0 {
+		t.failf("the task has nothing to run: set command, or image")
+		return
+	}
+	t.Task.Search = []string{"/local", "/"}
+	if command := t.Task.Args[0]; !path.IsAbs(command) {
+		t.Program = t.inTaskDir(path.Join("/local", command), path.Join("/", command))
+	} else {
+		t.Program = t.inTaskDir(path.Clean(command))
+	}
+	t.check("user", t.hostUser())
+	t.finishEnv(nil)
+}
+
+// inTaskDir finds on the host those of a task's paths that are in its own directories.
+func (t *translation) inTaskDir(paths ...string) (onHost []string) {
+	for _, name := range paths {
+		if rest, ok := strings.CutPrefix(name, "/alloc/"); ok {
+			onHost = append(onHost, filepath.Join(t.Pod.AllocDir, "alloc", rest))
+		} else if !rootfs.Covers([]string{"/private"}, name) {
+			onHost = append(onHost, filepath.Join(t.taskDir(), name))
+		}
+	}
+	return onHost
+}
+
+// hostUser resolves the user of a task without an image here, since a grant depends on it.
+func (t *translation) hostUser() error {
+	name := cmp.Or(t.nomad.GetUser(), "nobody")
+	found, err := user.GetExecUserPath(name, &user.ExecUser{Gid: nobody, Home: "/"}, "/etc/passwd", "/etc/group")
+	if err != nil && t.nomad.GetUser() == "" {
+		found, err = &user.ExecUser{Uid: nobody, Gid: nobody, Home: "/"}, nil
+	}
+	if err != nil {
+		return fmt.Errorf("%q is not in this node's /etc/passwd and /etc/group: create it there, or give a numeric uid:gid", name)
+	}
+	added, err := user.GetAdditionalGroupsPath(t.keys.GroupAdd, "/etc/group")
+	if err != nil {
+		return fmt.Errorf("group_add: %w: name a group in this node's /etc/group, or give a number", err)
+	}
+	t.Task.User.Name = fmt.Sprintf("%d:%d", found.Uid, found.Gid)
+	for _, gid := range slices.Concat(found.Sgids, added) {
+		t.Task.User.Groups = append(t.Task.User.Groups, strconv.Itoa(gid))
+	}
+	// These are as good as being root.
+	rootly := slices.ContainsFunc(t.Task.Ambient, func(c string) bool {
+		return c == "CAP_SETUID" || c == "CAP_DAC_OVERRIDE" || c == "CAP_CHOWN" || c == "CAP_FOWNER"
+	})
+	t.needs.Root = found.Uid == 0 || rootly
+
+	login, _, _ := strings.Cut(name, ":")
+	for key, value := range map[string]string{"HOME": found.Home, "USER": login, "LOGNAME": login} {
+		if _, set := t.env[key]; !set {
+			t.env[key] = value
+		}
+	}
+	return nil
+}
+
+// argv merges the task's keys with an image's, as Docker Engine does.
+func (p *Plan) argv(im image.Config) []string {
+	entrypoint, cmd := p.keys.Entrypoint, p.keys.Args
+	if p.keys.Command != "" {
+		cmd = append([]string{p.keys.Command}, cmd...)
+	}
+	if len(entrypoint) == 0 && len(cmd) == 0 {
+		cmd = im.Cmd
+	}
+	if entrypoint == nil {
+		entrypoint = im.Entrypoint
+	}
+	if slices.Equal(entrypoint, []string{""}) {
+		entrypoint = nil
+	}
+	return slices.Concat(entrypoint, cmd)
+}
+
+// finishEnv lays the job's environment over an image's. None of it is the agent's.
+func (p *Plan) finishEnv(image []string) {
+	all := map[string]string{"PATH": defaultPath}
+	for _, entry := range image {
+		if key, value, ok := strings.Cut(entry, "="); ok {
+			all[key] = value
+		}
+	}
+	maps.Copy(all, p.env)
+	for _, key := range slices.Sorted(maps.Keys(all)) {
+		p.Task.Env = append(p.Task.Env, key+"="+all[key])
+	}
+}
+
+// UseImage completes the plan of a task with an image.
+func (p *Plan) UseImage(im *image.Image) (err error) {
+	if p.Task.Args = p.argv(im.Config); len(p.Task.Args) == 0 {
+		return fmt.Errorf("image %q names no command: set command or entrypoint", im.Ref)
+	}
+	if p.StopSignal, err = config.Signal(cmp.Or(im.Config.StopSignal, "SIGTERM")); err != nil {
+		return fmt.Errorf("STOPSIGNAL of image %q: %w", im.Ref, err)
+	}
+	root := p.Task.Root.Image
+	root.Layers, root.Volumes = im.Layers, append(root.Volumes, im.Config.Volumes...)
+	p.Task.WorkDir = path.Join("/", cmp.Or(p.Task.WorkDir, im.Config.WorkingDir))
+	p.Task.User.Name = cmp.Or(p.Task.User.Name, im.Config.User)
+	p.finishEnv(im.Config.Env)
+	return p.checkPID1(im)
+}
+
+// checkPID1 speaks up for init systems, which fail obscurely unless they are PID 1.
+func (p *Plan) checkPID1(im *image.Image) error {
+	if !p.Pod.Settings.SharesPIDs(&p.Task) {
+		return nil
+	}
+	const remedy = `must be PID 1, and this pod shares pids: set pid_mode = "private" in the task`
+	command := p.Task.Args[0]
+	hasS6 := slices.ContainsFunc(im.Layers, func(layer string) bool {
+		return slices.ContainsFunc([]string{"package/admin/s6-overlay", "etc/s6-overlay", "etc/s6", "command/s6-overlay-suexec"}, func(marker string) bool {
+			_, err := os.Lstat(filepath.Join(layer, marker))
+			return err == nil
+		})
+	})
+	switch base := path.Base(command); {
+	case base == "systemd" || command == "/sbin/init" || command == "/usr/sbin/init":
+		return errors.New(command + " " + remedy)
+	case hasS6 && base == "init":
+		return errors.New("s6's " + command + " " + remedy)
+	case hasS6 || base == "init" || strings.HasPrefix(base, "s6-"):
+		p.noticef("If this image starts s6 or another init system: that %s", remedy)
+	}
+	return nil
+}
+
+func (t *translation) logs() {
+	spec := func(fifo, stream string) logs.Spec {
+		if fifo == "" || fifo == os.DevNull {
+			return logs.Spec{}
+		}
+		spec := logs.Spec{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
+		if !t.node.BuiltinLogs {
+			spec.FIFO = filepath.Base(fifo)
+		}
+		return spec
+	}
+	t.Task.Stdout, t.Task.Stderr = spec(t.nomad.GetStdoutPath(), "stdout"), spec(t.nomad.GetStderrPath(), "stderr")
+}

@@ -1,0 +1,123 @@
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"podns/driver/policy"
+	"podns/sandbox"
+	"podns/sandbox/container"
+)
+
+func (t *translation) security() {
+	s := &t.Task.Security
+	s.NoNewPrivileges = !t.hasImage()
+	t.capabilities()
+	if t.keys.Privileged {
+		t.needs.Privileged = true
+		s.Privileged, s.Unmasked, s.NoSeccomp = true, true, true
+	}
+	for _, option := range t.keys.SecurityOpt {
+		t.check(fmt.Sprintf("security_opt %.80q", option), t.securityOption(option))
+	}
+}
+
+func (t *translation) capabilities() {
+	held := container.HeldCapabilities()
+	parse := func(key string, names []string) (caps []string) {
+		for _, name := range names {
+			if strings.EqualFold(strings.TrimSpace(name), "all") {
+				caps = append(caps, held...)
+			} else if full, err := policy.Capability(name); t.check(key, err) {
+				caps = append(caps, full)
+			}
+		}
+		return slices.Compact(slices.Sorted(slices.Values(caps)))
+	}
+	dropped, added := parse("cap_drop", t.keys.CapDrop), parse("cap_add", t.keys.CapAdd)
+	caps := slices.DeleteFunc(sandbox.DefaultCapabilities(), func(c string) bool { return slices.Contains(dropped, c) })
+	for _, c := range added {
+		if !slices.Contains(sandbox.DefaultCapabilities(), c) && !t.keys.Privileged {
+			t.needs.Caps = append(t.needs.Caps, policy.ShortCapability(c))
+		}
+		if !slices.Contains(held, c) {
+			t.failf("cap_add: the Nomad agent itself lacks %s: remove it, or widen the agent's capability bounding set", c)
+		}
+	}
+	if t.keys.Privileged {
+		caps = held
+	}
+	t.Task.Capabilities = slices.Compact(slices.Sorted(slices.Values(slices.Concat(caps, added))))
+	// As under exec, what is asked for works for any user. Under docker, only for root.
+	if !t.hasImage() {
+		t.Task.Ambient = added
+	}
+}
+
+func (t *translation) securityOption(option string) (err error) {
+	key, value := option, ""
+	if i := strings.IndexAny(option, "=:"); i >= 0 {
+		key, value = option[:i], option[i+1:]
+	}
+	s := &t.Task.Security
+	switch {
+	case key == "no-new-privileges":
+		on, err := strconv.ParseBool(cmp.Or(value, "true"))
+		if err != nil {
+			return errors.New("want true or false")
+		}
+		if !on && s.NoNewPrivileges {
+			return errors.New("it is always set without an image: remove the option, or use an image")
+		}
+		s.NoNewPrivileges = on
+		return nil
+	case key == "seccomp" && value == "builtin":
+		s.NoSeccomp = false
+		return nil
+	case key == "seccomp" && value == "unconfined":
+		s.NoSeccomp = true
+	case key == "seccomp" && value != "":
+		s.NoSeccomp = false
+		// Not read for a job that will be refused: the error could tell of the file.
+		if policy.For(t.node.Grants, t.Pod.Namespace).Privileged {
+			s.SeccompProfile, err = readProfile(value)
+		}
+	case key == "systempaths" && value == "unconfined":
+		s.Unmasked = true
+	case key == "apparmor" && value != "" && value != "unconfined":
+		s.AppArmorProfile = value
+		if enabled, _ := os.ReadFile("/sys/module/apparmor/parameters/enabled"); !strings.HasPrefix(string(enabled), "Y") {
+			err = errors.New("AppArmor is not enabled on this node: remove the option, or constrain the job to nodes that have it")
+		}
+	case key == "apparmor" && value == "unconfined", key == "label" && value == "disable":
+		// Already so, but docker's users expect these to be gated.
+	case key == "label":
+		return errors.New("podns does not label tasks for SELinux: remove the option, or keep this task on docker")
+	default:
+		return errors.New("want no-new-privileges, seccomp=…, apparmor=…, label=disable or systempaths=unconfined")
+	}
+	t.needs.Privileged = true
+	return err
+}
+
+func readProfile(path string) (string, error) {
+	const maxSize = 1 << 20
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return "", fmt.Errorf("%w: give the path of a JSON profile on the host", err)
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || info.Size() > maxSize {
+		return "", errors.New("the profile must be a JSON file of at most 1 MiB")
+	}
+	profile, err := io.ReadAll(io.LimitReader(file, maxSize))
+	return string(profile), err
+}

@@ -1,0 +1,206 @@
+// Package translate turns what Nomad says of a task into a pod spec and a task spec,
+// and checks them against the operator's grants. It changes nothing on the node, so
+// it can also judge a job that has not been placed.
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"podns/driver/config"
+	"podns/driver/policy"
+	"podns/driver/proto"
+	"podns/internal/image"
+	"podns/sandbox"
+)
+
+// Plan is how a task is to be run. With a Pull, it is complete only after [Plan.UseImage].
+type Plan struct {
+	Pod  sandbox.PodSpec
+	Task sandbox.TaskSpec
+	Pull *Pull
+
+	StopSignal unix.Signal
+	// Program is where on the host a command may be that Nomad put in the task's directory.
+	Program []string
+	PortMap map[string]int32
+	// AdvertiseIPv6 asks that the task's services get the pod's IPv6 address.
+	AdvertiseIPv6 bool
+	// Notices are for the job's author.
+	Notices []string
+
+	keys *config.Task
+	env  map[string]string
+}
+
+// Pull is how to get a task's image.
+type Pull struct {
+	image.Request
+	Archive string // to load in place of a pull; free of symbolic links
+	Timeout time.Duration
+}
+
+// translation is the work in progress. Steps note what is wrong and what is needed
+// and go on, so that an author learns everything at once.
+type translation struct {
+	*Plan
+	node  *config.Node
+	nomad *proto.TaskConfig
+	needs policy.Grant
+	errs  []error
+}
+
+// Task plans a task. The error may join several, the last of which may be a [*policy.Refusal].
+func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan, error) {
+	if err := checkLimits(nomad, keys); err != nil {
+		return nil, err
+	}
+	t := &translation{node: node, nomad: nomad, Plan: &Plan{keys: keys, env: map[string]string{}}}
+	maps.Copy(t.env, nomad.GetEnv())
+	for _, step := range []func(){
+		t.pod, t.engineKeys, t.root, t.network, t.namespaces, t.sysctls, t.names,
+		t.security, t.mounts, t.devices, t.resources, t.logs, t.process,
+	} {
+		step()
+	}
+	if len(t.errs) == 0 {
+		t.errs = append(t.errs, t.Pod.Settings.Admit(&t.Task))
+	}
+	if err := errors.Join(append(t.errs, policy.Check(node.Grants, t.Pod.Namespace, t.needs))...); err != nil {
+		return nil, err
+	}
+	return t.Plan, nil
+}
+
+func (t *translation) failf(format string, args ...any) {
+	t.errs = append(t.errs, fmt.Errorf(format, args...))
+}
+
+// check notes an error under the key that it is about, and reports whether there was none.
+func (t *translation) check(key string, err error) bool {
+	if err != nil {
+		t.failf("%s: %w", key, err)
+	}
+	return err == nil
+}
+
+func (p *Plan) noticef(format string, args ...any) {
+	p.Notices = append(p.Notices, fmt.Sprintf(format, args...))
+}
+
+func (t *translation) hasImage() bool { return t.keys.Image != "" }
+
+func (t *translation) taskDir() string { return filepath.Join(t.Pod.AllocDir, t.nomad.GetName()) }
+
+func (t *translation) pod() {
+	settings, err := t.node.Settings(t.nomad.GetEnv())
+	if err != nil {
+		t.errs = append(t.errs, err)
+	}
+	allocDir, err := resolve(t.nomad.GetAllocDir())
+	t.check("the allocation's directory", err)
+	group := t.nomad.GetNetworkIsolationSpec()
+	namespace := cmp.Or(t.nomad.GetNamespace(), "default")
+	t.Pod = sandbox.PodSpec{
+		Identity: sandbox.Identity{
+			ID: t.nomad.GetAllocId(), AllocDir: allocDir, Namespace: namespace,
+			Job: cmp.Or(t.nomad.GetJobId(), t.nomad.GetJobName()), Group: t.nomad.GetTaskGroupName(),
+		},
+		GroupNetwork: group.GetPath(),
+		Hostname:     defaultHostname(t.nomad.GetTaskGroupName(), t.nomad.GetAllocId()),
+		Settings:     settings,
+		Lookups:      policy.For(t.node.Grants, namespace).Lookups,
+	}
+	// This is how network.hostname arrives when docker made the group's namespace.
+	if name := group.GetLabels()["docker_sandbox_hostname"]; config.CheckHostname(name, config.MaxHostname) == nil {
+		t.Pod.Hostname = name
+	}
+
+	t.needs.Trace = settings.Trace
+	for _, network := range settings.Networks {
+		t.needs.Networks = append(t.needs.Networks, network.Name)
+	}
+	for _, upstream := range settings.Upstreams {
+		t.needs.Lookups = append(t.needs.Lookups, cmp.Or(upstream.Namespace, strings.ToLower(namespace)))
+	}
+	// In the catalog, "*" means whatever is granted.
+	t.needs.Lookups = append(t.needs.Lookups, slices.DeleteFunc(slices.Clone(settings.Catalog), func(name string) bool { return name == "*" })...)
+}
+
+// defaultHostname makes one DNS label of a group's name, which may be any text.
+func defaultHostname(group, allocID string) string {
+	const maxLabel, shortID = 63, 8
+	words := strings.FieldsFunc(strings.ToLower(group), func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	name := cmp.Or(strings.Join(words, "-"), "pod")
+	name = strings.TrimSuffix(name[:min(len(name), maxLabel-shortID-1)], "-")
+	return name + "-" + allocID[:min(len(allocID), shortID)]
+}
+
+// engineKeys answers for the keys that mean something only to Docker Engine.
+func (t *translation) engineKeys() {
+	k := t.keys
+	const staticAddress = "have the operator define a CNI network with that address and name it in podns_networks, or find the task by service name"
+	for _, key := range []struct {
+		name    string
+		set     bool
+		instead string
+	}{
+		{"volume_driver", k.VolumeDriver != "", "use a Nomad host or CSI volume with volume_mount"},
+		{"storage_opt", len(k.StorageOpt) > 0, "keep large data in /alloc or a volume, or put a quota on the plugin's data_dir"},
+		{"network_aliases", len(k.NetworkAliases) > 0, `register a service with provider = "nomad", which pods resolve by name`},
+		{"ipv4_address", k.IPv4Address != "", staticAddress},
+		{"ipv6_address", k.IPv6Address != "", staticAddress},
+		{"mac_address", k.MACAddress != "", "have the operator define a CNI network with the tuning plugin's mac and name it in podns_networks"},
+		{"isolation", k.Isolation != "", "remove it, as it is for Windows"},
+		{"runtime", !slices.Contains([]string{"", "runc", "nvidia"}, k.Runtime), "remove it, as tasks always run on runc's libcontainer, or keep this task on docker"},
+		{"userns_mode", k.UsernsMode != "" && k.UsernsMode != "host", `remove it, or say "host": podns does not remap users`},
+	} {
+		if key.set {
+			t.failf("%s is not supported without Docker Engine: %s", key.name, key.instead)
+		}
+	}
+	if k.Logging != nil {
+		switch kind := cmp.Or(k.Logging.Type, k.Logging.Driver, "json-file"); kind {
+		case "json-file", "local":
+			t.noticef("logging has no effect: there is no Docker log beside Nomad's own, which the task's logs block sizes")
+		default:
+			t.failf("logging type %q is not supported without Docker Engine: ship the files in /alloc/logs with a sidecar or an agent on the node", kind)
+		}
+	}
+	if k.CpusetCPUs != "" {
+		t.noticef("cpuset_cpus has no effect, as under docker: use cores in the resources block")
+	}
+	t.Task.Labels = k.Labels
+}
+
+// checkLimits refuses, before any other work, sizes that no real job has.
+func checkLimits(nomad *proto.TaskConfig, k *config.Task) error {
+	for _, list := range []struct {
+		name        string
+		size, limit int
+	}{
+		{"mounts and volumes", len(k.Volumes) + len(k.Mount) + len(k.Mounts) + len(nomad.GetMounts()), 512},
+		{"devices", len(k.Devices) + len(nomad.GetDevices()), 512},
+		{"extra_hosts", len(k.ExtraHosts), 4096},
+		{"ports", len(k.Ports) + len(k.PortMap), 16384},
+		{"DNS settings", len(k.DNSServers) + len(k.DNSSearchDomains) + len(k.DNSOptions), 256},
+		{"sysctl", len(k.Sysctl), 256},
+		{"group_add", len(k.GroupAdd), 1024},
+		{"cap_add, cap_drop and security_opt", len(k.CapAdd) + len(k.CapDrop) + len(k.SecurityOpt), 256},
+		{"labels", len(k.Labels), 4096},
+		{"args and environment variables", len(k.Entrypoint) + len(k.Args) + len(nomad.GetEnv()), 262144},
+	} {
+		if list.size > list.limit {
+			return fmt.Errorf("%s: %d entries are more than the limit of %d: remove some", list.name, list.size, list.limit)
+		}
+	}
+	return nil
+}

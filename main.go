@@ -1,0 +1,31 @@
+// Command podns is a Nomad task driver that runs a task group as a pod.
+//
+// The one binary has several roles, and this file only picks among them. Two more,
+// the pause and the stage, take over before Go starts: see package stage.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"podns/cni/builtin"
+	"podns/driver"
+	"podns/internal/version"
+	"podns/sandbox/container"
+	"podns/sandbox/shim"
+)
+
+func main() {
+	switch {
+	case os.Getenv("_LIBCONTAINER_INITTYPE") != "":
+		container.Init()
+	case os.Args[0] == shim.Name:
+		shim.Main()
+	case os.Getenv("CNI_COMMAND") != "":
+		builtin.Main()
+	case driver.LaunchedByNomad():
+		driver.Serve()
+	default:
+		fmt.Printf("podns %s is a Nomad task driver: put it in the agent's plugin_dir.\n", version.Version)
+	}
+}
