@@ -55,7 +55,7 @@ func (p *Pod) serveUpstreams(ctx context.Context) error {
 			slots:     slots,
 			shunned:   map[netip.AddrPort]time.Time{},
 		}
-		x.turn.Store(rand.Uint32()) //nolint:gosec // so that pods do not all begin with one instance
+		x.turn.Store(rand.Uint32()) // so that pods do not all begin with one instance
 
 		for _, addr := range []netip.Addr{loopback4(), netip.IPv6Loopback()} {
 			listener, err := listenTCP(netip.AddrPortFrom(addr, u.Port))

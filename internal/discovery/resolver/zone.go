@@ -126,7 +126,7 @@ func only(sorted []netip.Addr, addr netip.Addr) []netip.Addr {
 // rotation picks which of n records comes first. A counter would not do: clients
 // ask in fixed patterns, such as A and then AAAA, and pods start together.
 func rotation(n int) int {
-	return rand.IntN(max(n, 1)) //nolint:gosec // it only spreads load
+	return rand.IntN(max(n, 1)) // it only spreads load
 }
 
 func addAddresses(r *reply, addrs []netip.Addr) {

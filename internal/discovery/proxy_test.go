@@ -1,0 +1,64 @@
+package discovery_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"testing"
+
+	"podns/internal/discovery"
+	"podns/internal/testenv"
+)
+
+func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
+	agent, socket := newNode(t)
+	p := startPod(t, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "cache", Port: 6379}}})
+	// An instance says its name at once, and again after the client's end of file.
+	instance := func(name string) string {
+		return p.serveTCP(t, func(conn net.Conn) {
+			fmt.Fprint(conn, name)
+			_, _ = io.Copy(io.Discard, conn)
+			fmt.Fprint(conn, name)
+		})
+	}
+	var open net.Conn
+	connect := func() (string, error) {
+		conn, err := p.dial("tcp", "127.0.0.1:6379")
+		if err != nil {
+			return "", err
+		}
+		t.Cleanup(func() { conn.Close() })
+		open = conn
+		name := make([]byte, 1)
+		_, err = conn.Read(name)
+		return string(name), err
+	}
+	// The host's loopback is no instance, and neither is the upstream itself.
+	onHost := listen(t, hostNetNS, "127.0.0.1:7000").Addr().String()
+	agent.set("default", "cache", instance("a"), onHost, instance("b"), "127.0.0.1:6379")
+	testenv.Eventually(t, func() error { _, err := connect(); return err })
+	seen, last := map[string]int{}, ""
+	for range 20 {
+		name, err := connect()
+		must(t, err)
+		seen[name]++
+		last = name
+	}
+	if seen["a"] < 7 || seen["b"] < 7 {
+		t.Errorf("connections went to %v", seen)
+	}
+
+	old := open
+	agent.set("default", "cache", instance("c"))
+	testenv.Eventually(t, func() error {
+		if name, err := connect(); name != "c" {
+			return errors.Join(err, fmt.Errorf("reached %q", name))
+		}
+		return nil
+	})
+	must(t, old.(*net.TCPConn).CloseWrite())
+	if rest, err := io.ReadAll(old); err != nil || string(rest) != last {
+		t.Errorf("the old connection ended with %q, %v; want %q", rest, err, last)
+	}
+}
