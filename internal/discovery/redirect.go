@@ -26,7 +26,9 @@ func redirectDNS(addrs netip.Prefix, port uint16) error {
 		return fmt.Errorf("open nftables: %w", err)
 	}
 	// After a commit, closing the socket waits for an RCU grace period.
-	defer func() { go conn.CloseLasting() }() //nolint:errcheck // nothing is left to lose
+	defer func() {
+		go func() { _ = conn.CloseLasting() }()
+	}()
 
 	table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: "podns-dns"})
 	chain := conn.AddChain(&nftables.Chain{

@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -66,11 +67,10 @@ func (d *podDialer) dial(ctx context.Context, network string, to netip.AddrPort)
 
 	// Control runs before package net connects or polls its new socket, so one
 	// from the pod can take that socket's place.
-	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		if err := raw.Control(func(fd uintptr) { err = unix.Dup3(inPod, int(fd), unix.O_CLOEXEC) }); err != nil {
-			return err
-		}
-		return os.NewSyscallError("dup3", err)
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		var swapped error
+		err := raw.Control(func(fd uintptr) { swapped = unix.Dup3(inPod, int(fd), unix.O_CLOEXEC) })
+		return errors.Join(err, os.NewSyscallError("dup3", swapped))
 	}}
 	return dialer.DialContext(ctx, network, to.String())
 }

@@ -8,7 +8,7 @@ import (
 
 // The wire format is that of RFC 1035, with the OPT record of RFC 6891. A query
 // is only a question and an answer only a few kinds of record, and writing them in
-// place is what lets a cached answer go out with a single allocation.
+// place is what lets a cached answer go out with next to no garbage.
 const (
 	headerSize = 12
 	maxName    = 255
@@ -177,11 +177,11 @@ type reply struct {
 
 // newReply starts the reply to q, reusing the memory of buf.
 func newReply(buf []byte, q *query, rcode uint16) reply {
-	r := reply{limit: q.limit, edns: q.edns, rcode: rcode}
+	r := reply{buf: buf[:0], limit: q.limit, edns: q.edns, rcode: rcode}
 	if q.edns {
 		r.limit -= optSize
 	}
-	r.buf = append(buf[:0], q.packet[0], q.packet[1], 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+	r.buf = append(r.buf, q.packet[0], q.packet[1], 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 	r.flag(flagResponse | flagRecursionAvailable | flagsOf(q.packet)&(maskOpcode|flagRecursionDesired) | rcode&maskRcode)
 	if q.question != nil {
 		r.buf = append(r.buf, q.question...)
@@ -214,12 +214,12 @@ func (r *reply) add(s section, owner int, rtype uint16, data []byte) bool {
 		}
 		return false
 	}
-	b := binary.BigEndian.AppendUint16(r.buf, pointer|uint16(owner))
-	b = binary.BigEndian.AppendUint16(b, rtype)
-	b = binary.BigEndian.AppendUint16(b, classINET)
-	b = binary.BigEndian.AppendUint32(b, ttl)
-	b = binary.BigEndian.AppendUint16(b, uint16(len(data)))
-	r.buf = append(b, data...)
+	r.buf = binary.BigEndian.AppendUint16(r.buf, pointer|uint16(owner))
+	r.buf = binary.BigEndian.AppendUint16(r.buf, rtype)
+	r.buf = binary.BigEndian.AppendUint16(r.buf, classINET)
+	r.buf = binary.BigEndian.AppendUint32(r.buf, ttl)
+	r.buf = binary.BigEndian.AppendUint16(r.buf, uint16(len(data)))
+	r.buf = append(r.buf, data...)
 	r.increment(s)
 	return true
 }
