@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -171,6 +172,15 @@ func (n *Node) Info(tb testing.TB) *api.Node {
 	node, _, err := n.Cluster.API.Nodes().Info(n.ID, nil)
 	must(tb, err)
 	return node
+}
+
+// NomadAtLeast reports whether the node runs that version of Nomad or a later one.
+func (n *Node) NomadAtLeast(tb testing.TB, major, minor, patch int) bool {
+	tb.Helper()
+	var v [3]int
+	_, err := fmt.Sscanf(n.Info(tb).Attributes["nomad.version"], "%d.%d.%d", &v[0], &v[1], &v[2])
+	must(tb, err)
+	return slices.Compare(v[:], []int{major, minor, patch}) >= 0
 }
 
 // AgentLog returns all that the node's agents have logged, podns's lines among it.

@@ -84,7 +84,11 @@ func TestHostnameResolvesToThePodsAddress(t *testing.T) {
 
 func TestNetworkHostnameWorksWithCreateNetwork(t *testing.T) {
 	t.Parallel()
-	alloc := cluster.SharedNode(t, nodeConfig(true)).Run(t, cluster.Group{
+	node := cluster.SharedNode(t, nodeConfig(true))
+	if !node.NomadAtLeast(t, 1, 11, 2) {
+		t.Skip("before 1.11.2, Nomad does not tell a driver the hostname")
+	}
+	alloc := node.Run(t, cluster.Group{
 		HCL: `network {
 			mode     = "bridge"
 			hostname = "from-the-block"

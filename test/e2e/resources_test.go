@@ -68,7 +68,9 @@ func TestResourcesAreEnforcedInNomadsCgroups(t *testing.T) {
 	if got := large.read(t, "memory", "memory.limit_in_bytes", "memory.max"); got != 128<<20 {
 		t.Errorf("memory_max = 128 gives a limit of %d", got)
 	}
-	if got := large.read(t, "memory", "memory.soft_limit_in_bytes", "memory.low"); got != 64<<20 {
+	if !keepsReservations(t, node) {
+		t.Log("this kernel discards the soft limits of cgroup v1, so the reservation is not checked")
+	} else if got := large.read(t, "memory", "memory.soft_limit_in_bytes", "memory.low"); got != 64<<20 {
 		t.Errorf("memory = 64 with memory_max gives a reservation of %d", got)
 	}
 	// Cgroup v2 has another scale, which does not keep the ratio.
@@ -87,6 +89,16 @@ func TestResourcesAreEnforcedInNomadsCgroups(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func keepsReservations(t *testing.T, node *cluster.Node) bool {
+	t.Helper()
+	return node.Sh(t, `
+		cd /sys/fs/cgroup/memory 2>/dev/null || { echo 1048576; exit; } # cgroup v2
+		mkdir trial
+		echo 1048576 >trial/memory.soft_limit_in_bytes
+		cat trial/memory.soft_limit_in_bytes
+		rmdir trial`) == "1048576"
 }
 
 func allowedCores(t *testing.T, node *cluster.Node, command string) (cores []string) {
