@@ -12,7 +12,8 @@ VERSION ?= $(patsubst v%,%,$(shell git describe --tags --match 'v[0-9]*' --dirty
 TAGS    := seccomp,netgo,osusergo,runc_nocriu
 LDFLAGS := -s -w -linkmode external -extldflags -static $(if $(VERSION),-X podns/internal/version.Version=$(VERSION))
 
-# PACKAGES and TESTFLAGS narrow a run: make test-e2e TESTFLAGS='-run Wall -v'
+# PACKAGES, E2E and TESTFLAGS narrow a run: make test-e2e E2E=./test/e2e TESTFLAGS='-run Wall -v'
+E2E      ?= ./test/...
 PACKAGES ?= $(shell go list -e -tags $(TAGS) ./... | grep -v '^podns/test/')
 RACE     := go test -race -tags $(TAGS),failpoints
 ISOLATE  := -count=1 -exec $(CURDIR)/scripts/isolate
@@ -59,7 +60,7 @@ test-root: need-root deps-test build build-failpoints ## Run the packages' tests
 
 # These tests mostly wait for Nomad, so more of them run at once than there are cores.
 test-e2e: need-root deps-test build build-failpoints ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
-	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) ./test/...
+	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
 
 clean: ## Remove what was built
 	rm -rf bin dist
