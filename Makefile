@@ -18,12 +18,12 @@ PACKAGES ?= $(shell go list -e -tags $(TAGS) ./... | grep -v '^podns/test/')
 RACE     := go test -race -tags $(TAGS),failpoints
 ISOLATE  := -count=1 -exec $(CURDIR)/scripts/isolate
 
-demo test-root test-e2e: export PODNS_BINARY := $(CURDIR)/bin/podns
-demo test-root test-e2e: export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
-demo test-root test-e2e: export PODNS_CNI_PATH ?= $(PODNS_TOOLS)/cni
+export PODNS_BINARY            := $(CURDIR)/bin/podns
+export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
+export PODNS_CNI_PATH          ?= $(PODNS_TOOLS)/cni
 
 .NOTPARALLEL:
-.PHONY: help build build-failpoints demo proto lint vet test test-unit test-root test-e2e clean need-root
+.PHONY: help build build-failpoints demo dist proto lint vet test test-unit test-root test-e2e test-vm soak bench clean need-root
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -36,6 +36,9 @@ build-failpoints: deps-build
 
 demo: need-root deps-demo build ## Show a pod at work on a throwaway Nomad (root)
 	@scripts/isolate scripts/demo
+
+dist: deps-build ## Build archives, a .deb and checksums in dist
+	TAGS=$(TAGS) LDFLAGS='$(LDFLAGS)' VERSION=$(VERSION) scripts/dist
 
 proto: deps-proto ## Regenerate the code of driver/proto
 	protoc -I driver/proto \
@@ -61,6 +64,17 @@ test-root: need-root deps-test build build-failpoints ## Run the packages' tests
 # These tests mostly wait for Nomad, so more of them run at once than there are cores.
 test-e2e: need-root deps-test build build-failpoints ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
 	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
+
+test-vm: need-root deps-test build build-failpoints ## Test on cgroup v2, under QEMU with Debian's kernel (root)
+	TAGS=$(TAGS) scripts/test-vm
+
+soak: ## Run 500 pod lifetimes under random kills (root)
+	SOAK_PODS=500 $(MAKE) test-e2e E2E=./test/soak TESTFLAGS='-v -timeout 60m $(TESTFLAGS)'
+
+# BENCH picks parts; only a whole run redraws the chart.
+BENCH ?= .
+bench: need-root deps-test build ## Measure podns beside exec and raw_exec, and draw docs/performance.svg (root)
+	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -timeout 60m -run '^$$' -bench 'Drivers/$(BENCH)' -benchtime 1x ./test/bench
 
 clean: ## Remove what was built
 	rm -rf bin dist
