@@ -1,0 +1,190 @@
+package logs
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"podns/internal/testenv"
+)
+
+const prefix = "web.stdout."
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// output is a task's end of a stream.
+type output struct {
+	*os.File
+	stream   *Stream
+	warnings chan string
+}
+
+func open(t *testing.T, spec Spec) *output {
+	t.Helper()
+	source, sink, err := os.Pipe()
+	must(t, err)
+	t.Cleanup(func() { sink.Close() })
+	o := &output{File: sink, warnings: make(chan string, 100)}
+	spec.Prefix = prefix
+	o.stream, err = Copy(spec, source, func(message string) { o.warnings <- message })
+	must(t, err)
+	return o
+}
+
+func (o *output) print(t *testing.T, text string) {
+	t.Helper()
+	_, err := o.WriteString(text)
+	must(t, err)
+}
+
+// files returns the regular log files, oldest first.
+func files(t *testing.T, dir string) (contents []string) {
+	t.Helper()
+	entries, err := os.ReadDir(dir)
+	must(t, err)
+	entries = slices.DeleteFunc(entries, func(e os.DirEntry) bool { return !e.Type().IsRegular() || !strings.HasPrefix(e.Name(), prefix) })
+	index := func(e os.DirEntry) int {
+		n, _ := strconv.Atoi(strings.TrimPrefix(e.Name(), prefix))
+		return n
+	}
+	slices.SortFunc(entries, func(a, b os.DirEntry) int { return index(a) - index(b) })
+	for _, entry := range entries {
+		content, err := os.ReadFile(filepath.Join(dir, entry.Name()))
+		must(t, err)
+		contents = append(contents, string(content))
+	}
+	return contents
+}
+
+func TestNoLineIsLostOrSplitAcrossRotationsAndRestarts(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 1000, FileSize: 100 << 10}}
+	var all strings.Builder
+	for range 5 {
+		var text bytes.Buffer
+		for range 1000 {
+			fmt.Fprintln(&text, all.Len()+text.Len(), strings.Repeat("x", random.IntN(500)))
+		}
+		all.Write(text.Bytes())
+		o := open(t, spec)
+		for text.Len() > 0 {
+			o.print(t, string(text.Next(1+random.IntN(100<<10))))
+		}
+		o.stream.Finish() // the write end is still open, as a leftover child would keep it
+	}
+	got := files(t, spec.Dir)
+	if len(got) < 10 || strings.Join(got, "") != all.String() {
+		t.Fatalf("%d files hold %d bytes, want the %d written", len(got), len(strings.Join(got, "")), all.Len())
+	}
+	for i, content := range got {
+		if len(content) > 100<<10 || !strings.HasSuffix(content, "\n") {
+			t.Errorf("file %d has %d bytes and ends in %q", i, len(content), content[max(len(content)-10, 0):])
+		}
+	}
+}
+
+func TestOnlyTheNewestFilesStayEvenWithoutLineBreaks(t *testing.T) {
+	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 2, FileSize: 4}}
+	o := open(t, spec)
+	o.print(t, "aaaabbbbccccdd")
+	o.stream.Finish()
+	if got, want := files(t, spec.Dir), []string{"cccc", "dd"}; !slices.Equal(got, want) {
+		t.Fatalf("got %q, want %q", got, want)
+	}
+}
+
+func TestPlantedFilesArePassedOver(t *testing.T) {
+	for name, plant := range map[string]func(victim, path string) error{
+		"symlink":          os.Symlink,
+		"dangling symlink": func(victim, path string) error { return os.Symlink(victim+".new", path) },
+		"hard link":        os.Link,
+		"fifo":             func(_, path string) error { return unix.Mkfifo(path, 0o666) },
+		"directory":        func(_, path string) error { return os.Mkdir(path, 0o777) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
+			victim := filepath.Join(t.TempDir(), "victim")
+			must(t, os.WriteFile(victim, nil, 0o600))
+			must(t, plant(victim, filepath.Join(spec.Dir, prefix+"0")))
+			must(t, os.Symlink(victim, filepath.Join(spec.Dir, spec.FIFO)))
+
+			o := open(t, spec)
+			o.print(t, "hello\n")
+			o.stream.Finish()
+			if got, _ := os.ReadFile(filepath.Join(spec.Dir, prefix+"1")); string(got) != "hello\n" {
+				t.Errorf("the next file holds %q", got)
+			}
+			left, _ := filepath.Glob(victim + "*")
+			if got, _ := os.ReadFile(victim); len(got) > 0 || len(left) != 1 {
+				t.Errorf("the victim holds %q, beside %q", got, left)
+			}
+		})
+	}
+}
+
+func TestLinkedDirectoryIsRefused(t *testing.T) {
+	link := filepath.Join(t.TempDir(), "logs")
+	must(t, os.Symlink(t.TempDir(), link))
+	source, sink, err := os.Pipe()
+	must(t, err)
+	defer sink.Close()
+	if _, err := Copy(Spec{Dir: link}, source, nil); err == nil || !strings.Contains(err.Error(), "symbolic link") {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func TestOutputGoesToFilesOnceLogmonDies(t *testing.T) {
+	spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
+	must(t, unix.Mkfifo(filepath.Join(spec.Dir, spec.FIFO), 0o600))
+	o := open(t, spec)
+	o.print(t, "first\n")
+
+	logmon, err := os.Open(filepath.Join(spec.Dir, spec.FIFO)) // late, as logmon may be
+	must(t, err)
+	got := make([]byte, len("first\n"))
+	_, err = io.ReadFull(logmon, got)
+	must(t, err)
+	logmon.Close()
+
+	o.print(t, "second\n")
+	o.stream.Finish()
+	if rest := files(t, spec.Dir); string(got) != "first\n" || !slices.Equal(rest, []string{"second\n"}) {
+		t.Errorf("logmon read %q, and the files hold %q", got, rest)
+	}
+	if warning := <-o.warnings; !strings.Contains(warning, "logmon is not reading") {
+		t.Errorf("warning: %q", warning)
+	}
+}
+
+func TestFullDiskDropsOutputUntilThereIsRoom(t *testing.T) {
+	testenv.Root(t)
+	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 10, FileSize: 10 << 20}}
+	must(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", 0, "size=64k"))
+	t.Cleanup(func() { must(t, unix.Unmount(spec.Dir, unix.MNT_DETACH)) })
+
+	o := open(t, spec)
+	o.print(t, strings.Repeat("flood\n", 1<<18)) // would block for good if nobody read
+	if warning := <-o.warnings; !strings.Contains(warning, "no space left") {
+		t.Errorf("warning: %q", warning)
+	}
+	must(t, unix.Mount("", spec.Dir, "", unix.MS_REMOUNT, "size=4m"))
+	o.print(t, "after\n")
+	o.stream.Finish()
+	if got := strings.Join(files(t, spec.Dir), ""); !strings.HasSuffix(got, "after\n") || len(o.warnings) > 0 {
+		t.Errorf("the log ends in %q, with %d more warnings", got[max(len(got)-20, 0):], len(o.warnings))
+	}
+}
