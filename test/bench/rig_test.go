@@ -1,0 +1,194 @@
+//go:build e2e
+
+package bench
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"podns/test/cluster"
+)
+
+// A rig is one way of running the group, on a node of its own.
+type rig struct {
+	name   string
+	driver string
+	mode   string // of the group's network
+	plugin string
+	image  string
+
+	node     *cluster.Node
+	baseline map[string]bool // the node's processes while it runs nothing
+}
+
+const (
+	busybox     = "/bin/busybox"
+	metricsPort = "9464"
+	metrics     = `metrics { address = "0.0.0.0:` + metricsPort + `" }` + "\n"
+	builtinLogs = "logs { builtin = true }\n"
+)
+
+// agent leaves statistics off, as Nomad does, and gives exec a chroot of one file.
+const agent = `
+telemetry { publish_allocation_metrics = false }
+client {
+  chroot_env { "` + busybox + `" = "` + busybox + `" }
+}`
+
+func (r *rig) boot(b *testing.B, c *cluster.Cluster) {
+	r.node = c.AddNode(b, cluster.NodeConfig{Plugin: metrics + r.plugin, Agent: agent, NoPodns: r.driver != "podns"})
+}
+
+// job is the group: a web server and an idle sidecar. Port 0 is a dynamic one.
+// Either would be PID 1 under some drivers and ignore a polite signal, so all get SIGKILL.
+func (r *rig) job(b *testing.B, count, port int) *api.Job {
+	static := ""
+	if port != 0 {
+		static = fmt.Sprint("static = ", port)
+	}
+	return r.node.Parse(b, fmt.Sprintf(`job "bench" {
+		group "app" {
+			count = %d
+			network {
+				mode = %q
+				port "http" { %s }
+			}
+			%s
+			%s
+		}
+	}`, count, r.mode, static,
+		r.task("web", "httpd", "-f", "-p", "${NOMAD_PORT_http}", "-h", "${NOMAD_TASK_DIR}"),
+		r.task("sidecar", "sleep", "100000")))
+}
+
+func (r *rig) task(name string, args ...string) string {
+	var config strings.Builder
+	if r.image != "" {
+		fmt.Fprintf(&config, "image = %q\n", r.image)
+	}
+	for i, arg := range args {
+		args[i] = strconv.Quote(arg)
+	}
+	fmt.Fprintf(&config, "command = %q\nargs = [%s]\n", busybox, strings.Join(args, ", "))
+	return fmt.Sprintf(`task %q {
+		driver      = %q
+		kill_signal = "SIGKILL"
+		config {
+			%s
+		}
+		resources {
+			cpu    = 20
+			memory = 256
+		}
+	}`, name, r.driver, config.String())
+}
+
+// start submits a job, and returns it once all its groups answer, with how long that took.
+func (r *rig) start(b *testing.B, count, port int) (*cluster.Job, time.Duration) {
+	spec := r.job(b, count, port)
+	began := time.Now()
+	job := r.node.Cluster.Submit(b, spec)
+	ports := []int{port}
+	if port == 0 {
+		ports = r.ports(b, job, count)
+	}
+	for _, port := range ports {
+		poll(b, count, "an answer from "+r.name, func() bool { return answers(net.JoinHostPort(r.node.Addr, strconv.Itoa(port))) })
+	}
+	return job, time.Since(began)
+}
+
+func (r *rig) ports(b *testing.B, job *cluster.Job, count int) (ports []int) {
+	poll(b, count, "placement", func() bool {
+		stubs, _, err := r.node.Cluster.API.Allocations().List(&api.QueryOptions{
+			Filter: fmt.Sprintf("JobID == %q", job.ID), Params: map[string]string{"resources": "true", "task_states": "false"},
+		})
+		must(b, err)
+		ports = nil
+		for _, stub := range stubs {
+			ports = append(ports, stub.AllocatedResources.Shared.Ports[0].Value)
+		}
+		return len(ports) == count
+	})
+	return ports
+}
+
+// answers gives up quickly: a packet lost while the network is being made would
+// otherwise cost a second.
+func answers(address string) bool {
+	conn, err := net.DialTimeout("tcp", address, 10*time.Millisecond)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
+	fmt.Fprint(conn, "GET / HTTP/1.0\r\n\r\n")
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	return err == nil && response.Body.Close() == nil
+}
+
+// stop deregisters a job, and returns how long it took until the node was as before it.
+func (r *rig) stop(b *testing.B, job *cluster.Job, count int, before footprint) time.Duration {
+	began := time.Now()
+	_, _, err := r.node.Cluster.API.Jobs().Deregister(job.ID, false, nil)
+	must(b, err)
+	poll(b, count, r.name+" to be clean", func() bool { return r.footprint().within(before) })
+	return time.Since(began)
+}
+
+// rest lets Nomad report what has ended, and then has it forget that.
+func (r *rig) rest(b *testing.B, job *cluster.Job) {
+	job.Stop(b)
+	_, _, err := r.node.Cluster.API.Jobs().Deregister(job.ID, true, nil)
+	must(b, err)
+}
+
+// A footprint counts a node's processes, network namespaces, links and pod records.
+type footprint [4]int
+
+func (r *rig) footprint() (f footprint) {
+	f[0] = len(r.pids())
+	for i, dir := range []string{"/run/netns", "/sys/class/net", cluster.DataDir + "/pods"} {
+		entries, _ := os.ReadDir(r.node.Path(dir))
+		f[i+1] = len(entries)
+	}
+	return f
+}
+
+func (f footprint) within(limit footprint) bool {
+	for i := range f {
+		if f[i] > limit[i] {
+			return false
+		}
+	}
+	return true
+}
+
+// poll looks often enough not to blur one start, and seldom enough not to slow many.
+func poll(b *testing.B, groups int, what string, done func() bool) {
+	pause := 2 * time.Millisecond
+	if groups > 1 {
+		pause = 25 * time.Millisecond
+	}
+	for deadline := time.Now().Add(10 * time.Minute); !done(); time.Sleep(pause) {
+		if time.Now().After(deadline) {
+			b.Fatal("gave up waiting for ", what)
+		}
+	}
+}
+
+func must(b *testing.B, err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
+}
