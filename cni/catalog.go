@@ -53,7 +53,23 @@ func readCatalog(cfg Config) (catalog, error) {
 	return c, nil
 }
 
+// spelling returns a network's name as its file has it. Jobs name networks in any
+// letter case; where files differ only in that, the exact name wins.
+func (c catalog) spelling(name string) string {
+	spelling := name
+	for _, f := range c.files {
+		if f.name == name {
+			return name
+		}
+		if strings.EqualFold(f.name, name) {
+			spelling = f.name
+		}
+	}
+	return spelling
+}
+
 func (c catalog) find(name string) (*libcni.NetworkConfigList, error) {
+	name = c.spelling(name)
 	var (
 		found    []file
 		others   []string
