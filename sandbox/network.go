@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -140,13 +141,11 @@ func (p *pod) checkPorts(t *Task, ports []cni.Port) error {
 func addressEnv(interfaces []cni.Interface) (env []string) {
 	for _, link := range interfaces {
 		name := strings.NewReplacer("-", "_", ".", "_").Replace(link.Name)
-		seen := map[bool]bool{}
-		for _, prefix := range link.Addrs {
-			addr := prefix.Addr()
-			if !seen[addr.Is6()] {
-				seen[addr.Is6()] = true
-				env = append(env, map[bool]string{false: "PODNS_IP_", true: "PODNS_IP6_"}[addr.Is6()]+name+"="+addr.String())
-			}
+		if i := slices.IndexFunc(link.Addrs, func(p netip.Prefix) bool { return p.Addr().Is4() }); i >= 0 {
+			env = append(env, "PODNS_IP_"+name+"="+link.Addrs[i].Addr().String())
+		}
+		if i := slices.IndexFunc(link.Addrs, func(p netip.Prefix) bool { return p.Addr().Is6() }); i >= 0 {
+			env = append(env, "PODNS_IP6_"+name+"="+link.Addrs[i].Addr().String())
 		}
 	}
 	return env
