@@ -99,17 +99,18 @@ func (s Settings) Values() map[string]string {
 		"podns_shm_size":  strconv.FormatInt(s.ShmSize, 10),
 		"podns_dns":       strconv.FormatBool(s.DNS),
 		"podns_upstreams": joinSorted(s.Upstreams),
-		"podns_catalog":   strings.Join(slices.Sorted(slices.Values(s.Catalog)), ","),
+		"podns_catalog":   joinSorted(s.Catalog),
 	}
 }
 
-func joinSorted[T fmt.Stringer](items []T) string {
+// joinSorted gives a list one spelling, whatever its order and letter case.
+func joinSorted[T Network | discovery.Upstream | string](items []T) string {
 	var texts []string
 	for _, item := range items {
-		texts = append(texts, item.String())
+		texts = append(texts, strings.ToLower(fmt.Sprint(item)))
 	}
 	slices.Sort(texts)
-	return strings.Join(texts, ",")
+	return strings.Join(slices.Compact(texts), ",")
 }
 
 // Agree reports where a task's settings differ from s, which the task named first fixed.

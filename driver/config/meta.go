@@ -74,9 +74,9 @@ func set(s *sandbox.Settings, key, value string) (err error) {
 	case "podns_upstreams":
 		s.Upstreams, err = discovery.ParseUpstreams(value)
 	case "podns_catalog":
-		s.Catalog = slices.Compact(slices.Sorted(slices.Values(words(strings.ToLower(value)))))
+		s.Catalog = slices.Compact(slices.Sorted(slices.Values(words(value))))
 		for _, namespace := range s.Catalog {
-			if namespace != "*" && strings.TrimFunc(namespace, isNameRune) != "" {
+			if namespace != "*" && strings.TrimFunc(strings.ToLower(namespace), isNameRune) != "" {
 				return fmt.Errorf("%q is not the name of a Nomad namespace", namespace)
 			}
 		}

@@ -64,7 +64,7 @@ func (g Grant) Normalize() (Grant, error) {
 		if name != "*" && strings.ContainsAny(name, "*?[") {
 			return "", fmt.Errorf(`%q: name each namespace, or use "*" for all`, name)
 		}
-		return strings.ToLower(name), nil
+		return name, nil // Nomad is asked by this spelling
 	})
 	g.HostPaths = each("host_paths", g.HostPaths, normalizePath)
 	g.HostNamespaces = each("host_namespaces", g.HostNamespaces, func(kind string) (string, error) {
@@ -134,9 +134,12 @@ func Check(grants []Grant, namespace string, needs Grant) error {
 	unmatched := func(wanted, patterns []string) []string {
 		return lacking(wanted, func(name string) bool { return matches(patterns, name) })
 	}
+	mayLookUp := func(name string) bool {
+		return slices.ContainsFunc(append(has.Lookups, namespace), func(granted string) bool { return granted == "*" || strings.EqualFold(granted, name) })
+	}
 	lacks := Grant{
 		Networks:       unmatched(needs.Networks, has.Networks),
-		Lookups:        unmatched(needs.Lookups, append(has.Lookups, strings.ToLower(namespace))),
+		Lookups:        lacking(needs.Lookups, mayLookUp),
 		HostPaths:      lacking(needs.HostPaths, func(need string) bool { return coversPath(grants, has, need) }),
 		HostNamespaces: unmatched(needs.HostNamespaces, has.HostNamespaces),
 		Caps:           unmatched(needs.Caps, has.Caps),
