@@ -1,0 +1,127 @@
+package agent
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/hashicorp/hcl"
+)
+
+// body is a parsed file or block, whose keys are Nomad's to know.
+type body = map[string]any
+
+type file struct {
+	path string
+	body body
+}
+
+// files are in the order in which Nomad merges them: the last one wins.
+type files []file
+
+func readSources(sources []string) (all files, err error) {
+	for _, source := range sources {
+		paths, err := expand(source)
+		if err != nil {
+			return nil, fmt.Errorf("read the agent's configuration: %w", err)
+		}
+		for _, path := range paths {
+			parsed, err := parse(path)
+			if err != nil {
+				return nil, fmt.Errorf("read the agent's configuration %q: %w", path, err)
+			}
+			all = append(all, file{path, parsed})
+		}
+	}
+	return all, nil
+}
+
+// expand lists the files that Nomad reads for one -config flag.
+func expand(source string) (paths []string, err error) {
+	if info, err := os.Stat(source); err != nil || !info.IsDir() {
+		return []string{source}, err
+	}
+	entries, err := os.ReadDir(source)
+	for _, entry := range entries {
+		name := entry.Name()
+		if ext := filepath.Ext(name); (ext == ".hcl" || ext == ".json") && !entry.IsDir() && !strings.HasPrefix(name, ".#") {
+			paths = append(paths, filepath.Join(source, name))
+		}
+	}
+	return paths, err
+}
+
+// parse goes by content, as Nomad does. Agents' files are in the first version of HCL.
+func parse(path string) (parsed body, err error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	if bytes.HasPrefix(bytes.TrimSpace(data), []byte("{")) {
+		err = json.Unmarshal(data, &parsed)
+	} else {
+		err = hcl.Unmarshal(data, &parsed)
+	}
+	return parsed, err
+}
+
+// blocks returns the bodies at a path of block types and labels.
+func blocks(b body, path ...string) (found []body) {
+	if len(path) == 0 {
+		return []body{b}
+	}
+	var children []body
+	switch value := b[path[0]].(type) {
+	case body:
+		children = []body{value}
+	case []body:
+		children = value
+	case []any:
+		for _, item := range value {
+			if child, ok := item.(body); ok {
+				children = append(children, child)
+			}
+		}
+	}
+	for _, child := range children {
+		found = append(found, blocks(child, path[1:]...)...)
+	}
+	return found
+}
+
+// text returns the last value given for an attribute. Of blocks that can be named,
+// such as consul, only the default one counts.
+func (all files) text(path ...string) (text string) {
+	last := len(path) - 1
+	for _, f := range all {
+		for _, b := range blocks(f.body, path[:last]...) {
+			if name, named := b["name"]; last > 0 && named && name != "default" {
+				continue
+			}
+			if value := b[path[last]]; value != nil && value != "" {
+				text = fmt.Sprint(value)
+			}
+		}
+	}
+	return text
+}
+
+// plugin follows Nomad, where a later config block replaces an earlier one whole.
+func (all files) plugin(name string) (path string, config body) {
+	for _, f := range all {
+		for _, block := range blocks(f.body, "plugin", name) {
+			if config == nil {
+				path = f.path
+			}
+			for _, b := range blocks(block, "config") {
+				if len(b) > 0 {
+					path, config = f.path, b
+				}
+			}
+		}
+	}
+	return path, config
+}
