@@ -2,16 +2,19 @@ package driver
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
 	"podns/driver/config"
+	"podns/internal/agent"
+	"podns/internal/consul"
 	"podns/internal/discovery"
 	"podns/sandbox"
 )
@@ -32,7 +35,7 @@ func (d *driver) openNode() (*node, error) {
 	if d.node != nil {
 		return d.node, nil
 	}
-	if err := checkProcess(); err != nil {
+	if err := CheckProcess(); err != nil {
 		return nil, err
 	}
 	cfg := d.config
@@ -44,13 +47,20 @@ func (d *driver) openNode() (*node, error) {
 	if n.images, err = openImages(dirs.Data, cfg.Images, n); err != nil {
 		return nil, err
 	}
-	// Shims keep the path, so it must be the same for every driver of this data directory.
-	catalog := filepath.Join(dirs.Run, fmt.Sprintf("catalog-%.6x.sock", sha256.Sum256([]byte(dirs.Data))))
+	catalog := dirs.CatalogPath()
 	n.pods, err = sandbox.Open(sandbox.Options{
 		Dirs: dirs, Executable: "/proc/self/exe", NetNSDir: "/var/run/netns",
 		CNI: cfg.CNI, Network: cfg.Network, CDIDirs: cfg.CDIDirs,
 		Domain: cfg.Domain, CatalogSocket: catalog,
-		Log: d.log, Release: n.images.release, Count: n.metrics.count,
+		Log: d.log,
+		Release: func(holder string) error {
+			go n.sweepDebug(dirs)
+			return n.images.release(holder)
+		},
+		Count: func(what sandbox.Occurrence) {
+			go n.sweepDebug(dirs)
+			n.metrics.count(what)
+		},
 		Event: func(podID string, task sandbox.TaskRecord, message string) {
 			d.emit(podID, task.Name, task.ID, message)
 		},
@@ -59,8 +69,11 @@ func (d *driver) openNode() (*node, error) {
 		return nil, err
 	}
 
+	go n.sweepDebug(dirs)
+
 	// These last as long as the process.
 	go n.images.collect()
+	go n.watchConsul(d.agent.pid)
 	go func() {
 		if err := discovery.ServeCatalog(context.Background(), cfg.Catalog, catalog, d.log); err != nil {
 			d.log.Error("pods cannot find services", "error", err)
@@ -73,7 +86,39 @@ func (d *driver) openNode() (*node, error) {
 	return n, nil
 }
 
-func checkProcess() error {
+// sweepDebug cleans up after any "podns debug" that was killed. It is called whenever
+// a task or a pod ends, so nothing of a debug task outlasts its pod.
+func (n *node) sweepDebug(dirs sandbox.Dirs) {
+	if err := dirs.SweepDebug(n.images.release); err != nil {
+		n.log.Warn("clean up after podns debug", "error", err)
+	}
+}
+
+// watchConsul warns when the agent turns out to share its Consul agent. It looks often
+// at first, since the agent registers only after its drivers have started.
+func (n *node) watchConsul(agentPid int) {
+	const first, last = time.Second, 5 * time.Minute
+	nomad, err := agent.Of(agentPid)
+	if err != nil {
+		n.log.Debug("not checking for a shared Consul agent", "error", err)
+		return
+	}
+	var warned []string
+	for pause := first; ; pause = min(2*pause, last) {
+		time.Sleep(pause)
+		// Most nodes have no Consul, so not reaching one is no news.
+		err := consul.CheckSharing(context.Background(), nomad.Consul)
+		if shared, ok := errors.AsType[*consul.SharedError](err); ok && !slices.Equal(shared.Clients, warned) {
+			n.log.Warn(shared.Error())
+			warned = shared.Clients
+		} else if err == nil {
+			warned = nil
+		}
+	}
+}
+
+// CheckProcess reports why this binary, on this kernel and as this user, could run no pod.
+func CheckProcess() error {
 	if os.Geteuid() != 0 {
 		return errors.New("podns must run as root: start the Nomad client as root")
 	}
