@@ -5,12 +5,11 @@
 package main
 
 import (
-	"fmt"
 	"os"
 
 	"podns/cni/builtin"
 	"podns/driver"
-	"podns/internal/version"
+	"podns/internal/cli"
 	"podns/sandbox/container"
 	"podns/sandbox/shim"
 )
@@ -26,6 +25,6 @@ func main() {
 	case driver.LaunchedByNomad():
 		driver.Serve()
 	default:
-		fmt.Printf("podns %s is a Nomad task driver: put it in the agent's plugin_dir.\n", version.Version)
+		os.Exit(cli.Main())
 	}
 }

@@ -1,0 +1,146 @@
+package check
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/http"
+	"net/url"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"podns/internal/apiclient"
+)
+
+// loader reads jobs, with the flags and variables of the nomad command.
+type loader struct {
+	address, namespace string
+	vars, varFiles     []string
+}
+
+func (l *loader) register(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&l.address, "address", "", "the Nomad agent's `URL` (default: NOMAD_ADDR, else http://127.0.0.1:4646)")
+	flags.StringVar(&l.namespace, "namespace", "", "the namespace `NAME` of a job that gives none (default: NOMAD_NAMESPACE)")
+	flags.StringArrayVar(&l.vars, "var", nil, "a job variable, as `NAME=VALUE`; repeatable")
+	flags.StringArrayVar(&l.varFiles, "var-file", nil, "an HCL `FILE` of job variables; repeatable")
+}
+
+func (l *loader) endpoint() apiclient.Endpoint {
+	skipVerify, _ := strconv.ParseBool(os.Getenv("NOMAD_SKIP_VERIFY"))
+	return apiclient.Endpoint{
+		Address: cmp.Or(l.address, os.Getenv("NOMAD_ADDR"), "http://127.0.0.1:4646"), Token: os.Getenv("NOMAD_TOKEN"),
+		CAFile: os.Getenv("NOMAD_CACERT"), CertFile: os.Getenv("NOMAD_CLIENT_CERT"), KeyFile: os.Getenv("NOMAD_CLIENT_KEY"),
+		ServerName: os.Getenv("NOMAD_TLS_SERVER_NAME"), SkipVerify: skipVerify,
+	}
+}
+
+func (l *loader) load(ctx context.Context, source string) (j *job, err error) {
+	namespace := cmp.Or(l.namespace, os.Getenv("NOMAD_NAMESPACE"), "default")
+	query := "?namespace=" + url.QueryEscape(namespace)
+	text, err := readText(source)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		if j, err = apiclient.Get[*job](ctx, l.endpoint(), "/v1/job/"+url.PathEscape(source)+query); err != nil {
+			err = fmt.Errorf("no such file, and as the id of a job in namespace %q: %w", namespace, l.explain(err))
+		}
+	case err != nil:
+	case bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")):
+		j, err = decodeJSON(text)
+	default:
+		j, err = l.parse(ctx, query, text)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if j == nil || len(j.TaskGroups) == 0 {
+		return nil, errors.New("this is not a job with groups: give a job file, or the JSON of \"nomad job run -output\"")
+	}
+	j.ID, j.Namespace = cmp.Or(j.ID, j.Name), cmp.Or(j.Namespace, namespace)
+	return j, nil
+}
+
+// readText drops the byte order mark that editors on Windows add.
+func readText(path string) (text []byte, err error) {
+	if path == "-" {
+		text, err = io.ReadAll(os.Stdin)
+	} else {
+		text, err = os.ReadFile(path)
+	}
+	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
+		return nil, fmt.Errorf("%s is in UTF-16: save it as UTF-8", path)
+	}
+	return bytes.TrimPrefix(text, []byte("\ufeff")), err
+}
+
+// decodeJSON takes a job by itself, or wrapped as for submission.
+func decodeJSON(text []byte) (*job, error) {
+	var either struct {
+		job
+		Job *job
+	}
+	if err := json.Unmarshal(text, &either); err != nil {
+		return nil, fmt.Errorf("decode JSON: %w", err)
+	}
+	return cmp.Or(either.Job, &either.job), nil
+}
+
+func (l *loader) parse(ctx context.Context, query string, text []byte) (*job, error) {
+	variables, err := l.variables()
+	if err != nil {
+		return nil, err
+	}
+	// Not canonicalized, which would hide whether the job names its namespace.
+	request := struct{ JobHCL, Variables string }{string(text), variables}
+	j, err := apiclient.Post[*job](ctx, l.endpoint(), "/v1/jobs/parse"+query, request)
+	if refusal, ok := errors.AsType[*apiclient.Refusal](err); ok && refusal.Status == http.StatusBadRequest && !strings.Contains(refusal.Message, "HTTPS") {
+		return nil, fmt.Errorf("%w\nThe agent cannot read files or NOMAD_VAR_ variables for a job. If this one needs them: nomad job run -output FILE | podns check -", err)
+	} else if err != nil {
+		return nil, l.explain(err)
+	}
+	return j, nil
+}
+
+// variables writes the flags as one variables file, which is all that the agent takes.
+func (l *loader) variables() (string, error) {
+	var all strings.Builder
+	for _, path := range l.varFiles {
+		text, err := readText(path)
+		if err != nil {
+			return "", fmt.Errorf("--var-file: %w", err)
+		}
+		fmt.Fprintf(&all, "%s\n", text)
+	}
+	for _, pair := range l.vars {
+		name, value, ok := strings.Cut(pair, "=")
+		if !ok {
+			return "", fmt.Errorf("--var %q: want NAME=VALUE", pair)
+		}
+		// HCL turns a string into a number or a bool as needed, but not into a list or a map.
+		if !strings.HasPrefix(value, "[") && !strings.HasPrefix(value, "{") {
+			value = strings.NewReplacer("${", "$${", "%{", "%%{").Replace(strconv.Quote(value))
+		}
+		fmt.Fprintf(&all, "%s = %s\n", name, value)
+	}
+	return all.String(), nil
+}
+
+func (l *loader) explain(err error) error {
+	refusal, answered := errors.AsType[*apiclient.Refusal](err)
+	switch {
+	case answered && refusal.Status == http.StatusForbidden:
+		return fmt.Errorf("%w: set NOMAD_TOKEN to a token with parse-job and read-job in the job's namespace", err)
+	case answered && refusal.Status != http.StatusBadRequest:
+		return err
+	default:
+		return fmt.Errorf("ask Nomad at %s: %w: set NOMAD_ADDR, and for TLS NOMAD_CACERT, as for the nomad command", l.endpoint().Address, err)
+	}
+}

@@ -1,0 +1,100 @@
+package check
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"podns/driver/config"
+	"podns/internal/cli/command"
+)
+
+// This file checks what a job may say that never reaches a driver, or that a driver cannot tell is a mistake.
+
+func (s *subject) checkPlacement(p placement) {
+	var targets []string
+	for _, rule := range slices.Concat(p.Constraints, p.Affinities) {
+		targets = append(targets, rule.LTarget, rule.RTarget)
+	}
+	for _, spread := range p.Spreads {
+		targets = append(targets, spread.Attribute)
+	}
+	for _, target := range targets {
+		if strings.Contains(target, "attr.driver.docker") {
+			s.notef(command.Warn, "%s ties placement to nodes with Docker: remove it, or use one of attr.driver.podns.version, .privileged.enabled and .volumes.enabled", target)
+		}
+	}
+}
+
+func (p *pod) checkMounts(s *subject, t *task, keys *config.Task) {
+	sources := slices.Clone(keys.Volumes)
+	for _, m := range slices.Concat(keys.Mount, keys.Mounts) {
+		sources = append(sources, m.Source)
+	}
+	for _, source := range sources {
+		if strings.HasPrefix(source, unknown) {
+			s.notef(command.Warn, "only the node can fill in %q: outside the allocation's directory, it needs host_paths in an allow block", source)
+		}
+	}
+	for _, m := range t.VolumeMounts {
+		sources = append(sources, m.Destination, p.group.Volumes[m.Volume].Source)
+	}
+	if slices.ContainsFunc(sources, func(source string) bool { return strings.Contains(source, "docker.sock") }) {
+		s.notef(command.Warn, "the task mounts docker.sock, and Docker Engine knows nothing of podns's tasks: to find them, use Nomad's API or podns_catalog")
+	}
+}
+
+func (p *pod) checkNetwork(s *subject) {
+	if p.group.network().Hostname == "" {
+		return
+	}
+	// Nomad takes the name only if every task's driver could make the namespace.
+	others := slices.ContainsFunc(p.tasks(), func(t task) bool { return !movable(t.Driver) })
+	if !p.node.CreateNetwork || others {
+		s.notef(command.Fail, "network.hostname needs create_network in the plugin's config, and only podns tasks in the group: replace it with meta { podns_hostname = %q }",
+			p.group.network().Hostname)
+	}
+}
+
+// checkConnect speaks up for proxies that Nomad would run with docker, whatever the other tasks use.
+func (p *pod) checkConnect(s *subject) {
+	for _, service := range p.group.Services {
+		connect := service.Connect
+		if connect.SidecarService == nil && connect.Gateway == nil {
+			continue
+		}
+		if t := connect.SidecarTask; t != nil && t.Driver != "" && t.Driver != docker {
+			continue
+		}
+		level, problem := command.Warn, "so the node still needs Docker"
+		if p.node.CreateNetwork && p.group.network().isolated() {
+			level, problem = command.Fail, "which cannot join a network that podns made (create_network)"
+		}
+		s.notef(level, "Nomad runs the Envoy of service %q with docker, %s: put this in its connect block:\n%s", service.Name, problem, p.sidecarTask(service))
+	}
+}
+
+// sidecarTask restates Nomad's own config for Envoy, since naming another driver discards it.
+func (p *pod) sidecarTask(s service) string {
+	image, user, network := "sidecar_image", "", ""
+	if sidecar := s.Connect.SidecarService; sidecar == nil {
+		image = "gateway_image"
+		if !p.group.network().isolated() {
+			network = "\n    network_mode = \"host\""
+		}
+	} else if sidecar.Proxy.TransparentProxy != nil {
+		user = "\n  user   = \"101\"" // whose traffic alone is not redirected to Envoy
+	}
+	return fmt.Sprintf(`sidecar_task {
+  driver = "podns"%s
+  config {
+    image = "${meta.connect.%s}"
+    args = [
+      "-c", "${NOMAD_SECRETS_DIR}/envoy_bootstrap.json",
+      "-l", "${meta.connect.log_level}",
+      "--concurrency", "${meta.connect.proxy_concurrency}",
+      "--disable-hot-restart",
+    ]%s
+  }
+}`, user, image, network)
+}
