@@ -2,10 +2,11 @@ package driver
 
 import (
 	"os"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/opencontainers/cgroups"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -20,7 +21,7 @@ const recheck = 5 * time.Second
 
 // Fingerprint never ends first: Nomad would reopen the stream in a busy loop.
 func (d *driver) Fingerprint(_ *emptypb.Empty, stream grpc.ServerStreamingServer[proto.FingerprintResponse]) error {
-	defer d.agent.connected()()
+	d.agent.start()
 	for {
 		response := &proto.FingerprintResponse{Attributes: d.attributes(), Health: proto.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}
 		var again <-chan time.Time
@@ -64,24 +65,27 @@ func (d *driver) attributes() map[string]*proto.Attribute {
 	return all
 }
 
-// agentWatch ends a driver whose agent was killed and has not come back. Left alive,
-// it would keep the data directory from the next agent's driver, or be reattached
-// with its old binary and config.
+// agentWatch ends the driver when its agent is killed. Left alive, it would keep the
+// data directory from the next agent's driver, or be reattached with its old binary
+// and config. A parent-death signal will not do: it comes when the thread that
+// started the driver ends.
 type agentWatch struct {
-	pid     int
-	streams atomic.Int32
+	pid  int
+	once sync.Once
 }
 
-func (a *agentWatch) connected() (disconnected func()) {
-	a.streams.Add(1)
-	return func() {
-		a.streams.Add(-1)
-		time.AfterFunc(time.Second, func() {
-			if a.streams.Load() == 0 && os.Getppid() != a.pid {
-				os.Exit(0)
-			}
-		})
+func (a *agentWatch) start() { a.once.Do(func() { go a.exitWithAgent() }) }
+
+func (a *agentWatch) exitWithAgent() {
+	pidfd, err := unix.PidfdOpen(a.pid, 0)
+	for os.Getppid() == a.pid {
+		if err != nil {
+			time.Sleep(time.Second)
+		} else {
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, -1)
+		}
 	}
+	os.Exit(0)
 }
 
 // TaskEvents never ends first either.
