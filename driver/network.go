@@ -70,8 +70,16 @@ func (n *node) knownAllocRoot() string {
 }
 
 func (n *node) learnAllocRoot(allocDir string) {
-	if root := filepath.Dir(allocDir); n.config.CreateNetwork && root != n.knownAllocRoot() {
-		_ = atomicfile.Write(n.allocRootFile(), []byte(root), 0o600) // only a hint
+	root := filepath.Dir(allocDir)
+	if !n.config.CreateNetwork || root == n.knownAllocRoot() {
+		return
+	}
+	err := n.pods.LocateAllocDirs(root)
+	if err == nil {
+		err = atomicfile.Write(n.allocRootFile(), []byte(root), 0o600)
+	}
+	if err != nil {
+		n.log.Warn("note where allocations are; will try again", "error", err)
 	}
 }
 

@@ -190,12 +190,12 @@ func decodeHandle(handle *proto.TaskHandle) (state taskState, err error) {
 	return state, nil
 }
 
-// remember also forgets earlier instances that Nomad never destroyed.
+// remember also forgets tasks that Nomad never destroyed and no longer will.
 func (d *driver) remember(id string, t *task) {
 	d.tasksMu.Lock()
 	defer d.tasksMu.Unlock()
 	for otherID, other := range d.tasks {
-		if other.state.AllocID == t.state.AllocID && other.state.Name == t.state.Name {
+		if other.state.AllocID == t.state.AllocID && other.state.Name == t.state.Name || other.Abandoned() {
 			delete(d.tasks, otherID)
 		}
 	}

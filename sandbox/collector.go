@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"fmt"
+	"maps"
 	"path/filepath"
 	"sync"
 	"time"
@@ -12,7 +13,8 @@ import (
 )
 
 // collector removes pods that are over, since no call reliably says so. It polls
-// for nothing: it looks at a pod when the file that the pod depends on changes.
+// for nothing: it looks at a pod when a file that the pod depends on changes, or
+// one of its tasks ends.
 type collector struct {
 	m       *Manager
 	watcher *fsnotify.Watcher
@@ -71,11 +73,18 @@ func (c *collector) sweep() {
 	if err != nil {
 		c.m.Log.Error("list pods", "error", err)
 	}
+	// Side by side, so that one stuck shim or plugin holds up no other pod.
+	const atOnce = 8
+	slots := make(chan struct{}, atOnce)
+	var all sync.WaitGroup
 	for _, id := range ids {
-		if c.m.ctx.Err() == nil {
+		slots <- struct{}{}
+		all.Go(func() {
 			c.collect(id, firstRetry)
-		}
+			<-slots
+		})
 	}
+	all.Wait()
 }
 
 const (
@@ -99,17 +108,20 @@ func (c *collector) collect(id string, wait time.Duration) {
 }
 
 func (c *collector) collectLocked(p *pod, wait time.Duration) {
-	if reason := p.over(); reason != "" {
+	err := p.removeUnwanted()
+	if reason := p.over(); err == nil && reason != "" {
 		c.m.Log.Debug("removing pod", "pod", p.id, "reason", reason)
-		if err := p.remove(reason); err != nil {
-			c.m.Log.Warn("remove pod; will try again", "pod", p.id, "error", err)
-			c.retry(p.id, max(wait, time.Second))
-			return
+		if err = p.remove(reason); err == nil {
+			c.m.Count(PodCollected)
 		}
-		c.m.Count(PodCollected)
+	}
+	if err != nil {
+		c.m.Log.Warn("clean up; will try again", "pod", p.id, "error", err)
+		c.retry(p.id, max(wait, time.Second))
+		return
 	}
 	if p.record == nil {
-		c.forget(p)
+		c.forget(p.id)
 	} else if path := p.record.GroupNetwork; path != "" && !missing(path) && wait < lastRetry {
 		// A namespace's file is made first and mounted on after, which raises no event.
 		if _, err := netns.Inode(path); err != nil {
@@ -118,25 +130,11 @@ func (c *collector) collectLocked(p *pod, wait time.Duration) {
 	}
 }
 
-// forget stops watching for a pod that is gone, unless its tasks may yet come to
-// ask why, which they will not once their directory is gone too.
-func (c *collector) forget(p *pod) {
+// forget stops watching for a pod that is gone.
+func (c *collector) forget(id string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	awaited := false
-	for path, id := range c.owners {
-		if id != p.id {
-			continue
-		}
-		if len(p.lost) > 0 && !missing(path) {
-			awaited = true
-		} else {
-			delete(c.owners, path)
-		}
-	}
-	if !awaited {
-		clear(p.lost)
-	}
+	maps.DeleteFunc(c.owners, func(_, owner string) bool { return owner == id })
 }
 
 func (c *collector) retry(id string, wait time.Duration) {

@@ -7,8 +7,10 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"podns/cni"
 	"podns/internal/failpoint"
 	"podns/netns"
 )
@@ -44,9 +46,10 @@ func (m *Manager) CreateNetwork(id, hostname, allocDir string) (path string, cre
 		created = errors.Is(err, netns.ErrGone)
 	}
 	if err := p.ownGroupNetwork(path, hostname, allocDir, created); err != nil {
-		if len(p.tasks) == 0 {
+		if p.record != nil && len(p.tasks) == 0 {
 			err = errors.Join(err, p.remove(""))
 		}
+		m.collector.collectLocked(p, firstRetry)
 		return "", false, fmt.Errorf("create network namespace: %w", err)
 	}
 	return path, created, nil
@@ -100,28 +103,72 @@ func shareDir(dir string) error {
 	return nil
 }
 
-// DestroyNetwork removes a pod along with its group's network, unless tasks run in
-// it. Nomad asks for that after a failed CNI CHECK, and then to create it again.
+// DestroyNetwork removes a pod along with its group's network, unless that is in
+// use. Nomad asks for that after a failed CNI CHECK, and then to create it again.
 func (m *Manager) DestroyNetwork(id string) error {
 	p, err := m.lock(id)
 	if err != nil {
 		return err
 	}
 	defer p.unlock()
-	if p.record == nil {
+	if p.record != nil && p.networkInUse() {
+		p.networkKept = true
 		return nil
 	}
-	for _, t := range p.tasks {
-		if _, ended := t.Exit(); t.claimed && !ended {
-			p.networkKept = true
-			return nil
+	if p.record != nil {
+		if err := p.remove("the group's network was destroyed"); err != nil {
+			m.Log.Warn("remove pod; will try again", "pod", id, "error", err)
+			m.collector.retry(id, firstRetry)
+		} else {
+			m.collector.forget(id)
 		}
 	}
-	if err := p.remove("the group's network was destroyed"); err != nil {
-		m.Log.Warn("remove pod; will try again", "pod", id, "error", err)
-		m.collector.retry(id, firstRetry)
+	// Still there if the record that said it was ours was lost.
+	return netns.Remove(filepath.Join(m.NetNSDir, id))
+}
+
+// networkInUse also goes by eth0, for the sake of other drivers' tasks: when an
+// allocation really ends, Nomad unplugs it first.
+func (p *pod) networkInUse() bool {
+	for _, t := range p.tasks {
+		if t.claimed && t.checkRunning() == nil {
+			return true
+		}
+	}
+	return p.wired() && netns.Do(p.net(), checkCarrier) == nil
+}
+
+func checkCarrier() error {
+	link, err := netlink.LinkByName(cni.Primary)
+	if err == nil && link.Attrs().RawFlags&unix.IFF_LOWER_UP == 0 {
+		return unix.ENOLINK
+	}
+	return err
+}
+
+// LocateAllocDirs tells pods that [Manager.CreateNetwork] made without an allocation
+// directory that theirs is in root, so that they can be collected.
+func (m *Manager) LocateAllocDirs(root string) error {
+	ids, errs := m.podIDs()
+	for _, id := range ids {
+		if r, err := m.pod(id).readRecord(); err == nil && r.AllocDir == "" {
+			errs = errors.Join(errs, m.locateAllocDir(id, filepath.Join(root, id)))
+		}
+	}
+	return errs
+}
+
+func (m *Manager) locateAllocDir(id, dir string) error {
+	p, err := m.lock(id)
+	if err != nil {
+		return err
+	}
+	defer p.unlock()
+	defer m.collector.collectLocked(p, firstRetry)
+	if p.record == nil || p.record.AllocDir != "" || p.stale() != "" {
 		return nil
 	}
-	m.collector.forget(p)
-	return nil
+	record := *p.record
+	record.AllocDir = dir
+	return p.save(record)
 }

@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"sync"
 	"time"
 
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
 	"podns/netns"
 	"podns/sandbox/shim"
@@ -40,7 +40,7 @@ type pod struct {
 	tasks   map[string]*Task // by key
 	// networkKept means that DestroyNetwork came under running tasks and was ignored.
 	networkKept bool
-	// lost says, by task key, why a task was removed that its owner will start again.
+	// lost says, by task key, why a task was removed that its owner may start again.
 	lost map[string]string
 }
 
@@ -59,6 +59,22 @@ func (p *pod) unlock() {
 	p.mu.Unlock()
 }
 
+// lose notes why a task goes without its owner hearing of it. The first reason stands.
+func (p *pod) lose(t *Task, reason string) {
+	if _, known := p.lost[t.key]; known {
+		return
+	}
+	p.lost[t.key] = reason
+	time.AfterFunc(lossMemory, func() {
+		p.mu.Lock()
+		defer p.unlock()
+		delete(p.lost, t.key)
+	})
+}
+
+// lossMemory bounds the wait for a lost task's next start, which may never come.
+const lossMemory = time.Hour
+
 // load picks up what an earlier process left.
 func (p *pod) load() error {
 	if p.loaded || missing(p.data) {
@@ -68,39 +84,86 @@ func (p *pod) load() error {
 	record, err := p.readRecord()
 	if errors.Is(err, errNewer) {
 		return err
-	}
-	keys, listErr := p.taskKeys()
-	if listErr != nil {
-		return listErr
-	}
-	if err != nil {
-		// Neither copy is whole, so the pod was never finished or the node has rebooted.
+	} else if err != nil {
 		p.m.Log.Warn("removing pod", "pod", p.id, "reason", err)
 		record = &Record{Identity: Identity{ID: p.id}}
 	}
-	p.loaded, p.record = true, record
-	p.m.collector.watch(record)
-
+	keys, err := p.taskKeys()
+	if err != nil {
+		return err
+	}
+	tasks, damage := map[string]*Task{}, map[string]error{}
 	for _, key := range keys {
 		t := newTask(p, key)
-		p.tasks[key] = t
-		if t.record, err = atomicfile.ReadJSON[TaskRecord](p.taskRecord(key)); err == nil && t.record.Pid != 0 && !p.rebooted() {
-			t.id = t.record.ID
-			t.watch()
-			continue
+		if t.record, damage[key] = p.readTaskRecord(key); errors.Is(damage[key], errNewer) {
+			return damage[key]
 		}
-		p.lost[key] = "podns was interrupted while starting or removing the task"
-		if p.rebooted() {
-			p.lost[key] = "the node has rebooted"
-		}
-		if err := p.removeTask(t, ""); err != nil {
-			p.m.Log.Warn("remove task", "pod", p.id, "task", key, "error", err)
+		t.id, tasks[key] = t.record.ID, t
+	}
+	p.loaded, p.record, p.tasks = true, record, tasks
+	p.m.collector.watch(record)
+	if p.stale() == "" {
+		if err := p.mendRecord(record); err != nil {
+			p.m.Log.Warn("mend the pod's record", "pod", p.id, "error", err)
 		}
 	}
+	p.resumeTasks(damage)
 	return nil
 }
 
-func (p *pod) rebooted() bool { return p.record.BootID != bootID() || missing(p.inRun(recordName)) }
+// resumeTasks watches the tasks that were started and removes the others. damage
+// says, by key, why a task's record could not be read.
+func (p *pod) resumeTasks(damage map[string]error) {
+	everStarted := false
+	for key, t := range p.tasks {
+		everStarted = everStarted || !t.record.Started.IsZero()
+		switch {
+		case p.stale() != "":
+			p.lose(t, p.stale())
+		case damage[key] != nil && !errors.Is(damage[key], fs.ErrNotExist):
+			p.lose(t, "the task's record was damaged")
+		case t.record.Pid == 0:
+			p.lose(t, "podns was interrupted while starting or removing the task")
+		default:
+			t.watch()
+			continue
+		}
+		t.unwanted = true
+	}
+	// A shim whose spawning was interrupted may still be in the agent's cgroup.
+	quit := len(p.tasks) > 0 && !everStarted
+	err := p.removeUnwanted()
+	if quit {
+		err = errors.Join(err, p.shim.Quit())
+	}
+	if err != nil {
+		p.m.Log.Warn("remove tasks; will try again", "pod", p.id, "error", err)
+		p.m.collector.retry(p.id, firstRetry)
+	}
+}
+
+// stale says why the record no longer describes a pod, or nothing.
+func (p *pod) stale() string {
+	switch {
+	case p.record.BootID == "":
+		return "the pod's record was damaged"
+	case p.record.BootID != bootID():
+		return "the node has rebooted"
+	case missing(p.inRun(recordName)):
+		return "podns was interrupted while making or removing the pod"
+	}
+	return ""
+}
+
+// busy reports whether a task runs or is about to.
+func (p *pod) busy() bool {
+	for _, t := range p.tasks {
+		if t.checkRunning() == nil {
+			return true
+		}
+	}
+	return false
+}
 
 // over says why the pod is over, or nothing. It goes by proof alone: never by age,
 // idleness or an error.
@@ -109,9 +172,9 @@ func (p *pod) over() string {
 	switch {
 	case r == nil:
 		return ""
-	case p.rebooted():
-		return "the node has rebooted, or the pod's record was lost"
-	case r.AllocDir != "" && missing(r.AllocDir):
+	case p.stale() != "":
+		return p.stale()
+	case p.abandoned():
 		return "the allocation's directory is gone"
 	case r.GroupNetwork == "":
 		if len(p.tasks) == 0 {
@@ -120,7 +183,7 @@ func (p *pod) over() string {
 		return ""
 	}
 	current, err := netns.Inode(r.GroupNetwork)
-	if errors.Is(err, netns.ErrGone) && len(p.tasks) == 0 {
+	if errors.Is(err, netns.ErrGone) && !p.busy() {
 		return "the group's network namespace is gone"
 	}
 	if pinned, pinErr := netns.Inode(p.net()); err == nil && pinErr == nil && pinned != current {

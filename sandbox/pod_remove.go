@@ -19,8 +19,8 @@ import (
 // still is, and only the record stays for a retry.
 func (p *pod) remove(reason string) error {
 	for _, t := range p.tasks {
-		if !t.claimed && p.record.AllocDir != "" && !missing(p.record.AllocDir) {
-			p.lost[t.key] = reason
+		if !t.claimed && !p.abandoned() {
+			p.lose(t, reason)
 		}
 		if err := p.removeTask(t, reason); err != nil {
 			return err
@@ -47,6 +47,19 @@ func (p *pod) remove(reason string) error {
 	return nil
 }
 
+// abandoned reports whether nobody will ask about the pod again.
+func (p *pod) abandoned() bool { return p.record.AllocDir != "" && missing(p.record.AllocDir) }
+
+// removeUnwanted removes the tasks that nobody else will.
+func (p *pod) removeUnwanted() (errs error) {
+	for _, t := range p.tasks {
+		if t.unwanted {
+			errs = errors.Join(errs, p.removeTask(t, ""))
+		}
+	}
+	return errs
+}
+
 // removeForGood is remove for a pod that is about to be made again. A DEL that was
 // retried later would release what the new pod has under the same id.
 func (p *pod) removeForGood(reason string) (err error) {
@@ -68,22 +81,38 @@ func (p *pod) releaseNetworks() error {
 		err = nil
 	}
 	failpoint.Hit("pod.detached")
-	// On a group network, a lease under this id is Nomad's to release while the allocation lasts.
-	if r := p.record; r.BootID != "" && (r.GroupNetwork == "" || r.AllocDir != "" && missing(r.AllocDir)) {
+	if p.holdsLease() {
 		err = errors.Join(err, p.m.network.Del(p.id))
 	}
+	failpoint.Hit("pod.disconnected")
 	return err
 }
 
-// unpinGroupNetwork leaves alone a namespace that someone else has put in its place.
-func (p *pod) unpinGroupNetwork() error {
+// holdsLease reports whether a lease of the built-in network under the pod's id goes
+// with the pod. On a group network that outlives the pod, it is Nomad's to release.
+func (p *pod) holdsLease() bool {
+	if p.record.BootID == "" {
+		// With the record gone, the lease must tell: only our own has ports to withdraw.
+		return p.m.network.SetPorts(p.id, nil) == nil
+	}
+	return p.record.GroupNetwork == "" || p.abandoned() || p.holdsGroupNetwork()
+}
+
+// holdsGroupNetwork is false for a namespace that someone else has put in the place of ours.
+func (p *pod) holdsGroupNetwork() bool {
 	if !p.record.OwnsGroupNetwork {
-		return nil
+		return false
 	}
 	current, err := netns.Inode(p.record.GroupNetwork)
-	if pinned, _ := netns.Inode(p.net()); err == nil && current != pinned {
+	pinned, _ := netns.Inode(p.net())
+	return err != nil || current == pinned
+}
+
+func (p *pod) unpinGroupNetwork() error {
+	if !p.holdsGroupNetwork() {
 		return nil
 	}
+	defer failpoint.Hit("network.withdrawn")
 	return netns.Remove(p.record.GroupNetwork)
 }
 

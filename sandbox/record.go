@@ -13,6 +13,7 @@ import (
 
 	"podns/cni"
 	"podns/internal/atomicfile"
+	"podns/internal/failpoint"
 )
 
 // recordVersion is the format of [Record] and [TaskRecord]. Adding a field does not change it.
@@ -98,6 +99,7 @@ func (d podDirs) writeRecord(r *Record) error {
 	if err := atomicfile.WriteJSON(filepath.Join(d.data, recordName), r); err != nil {
 		return err
 	}
+	failpoint.Hit("pod.half-recorded")
 	if err := os.MkdirAll(d.inRun("tasks"), 0o700); err != nil {
 		return err
 	}
@@ -105,18 +107,56 @@ func (d podDirs) writeRecord(r *Record) error {
 }
 
 // readRecord returns the first copy that is whole.
-func (d podDirs) readRecord() (_ *Record, errs error) {
-	for _, dir := range []string{d.data, d.run} {
-		r, err := atomicfile.ReadJSON[Record](filepath.Join(dir, recordName))
-		if r.Version > recordVersion {
-			return nil, fmt.Errorf("record of pod %q: %w", filepath.Base(dir), errNewer)
-		}
-		if err == nil && r.Version > 0 && r.ID == filepath.Base(dir) {
-			return &r, nil
-		}
-		errs = errors.Join(errs, err)
+func (d podDirs) readRecord() (*Record, error) {
+	r, err := readCopy(d.data)
+	if err == nil || errors.Is(err, errNewer) {
+		return r, err
 	}
-	return nil, errors.Join(fmt.Errorf("record of pod %q is damaged", filepath.Base(d.data)), errs)
+	r, secondErr := readCopy(d.run)
+	if secondErr != nil {
+		return nil, errors.Join(err, secondErr)
+	}
+	return r, nil
+}
+
+// mendRecord replaces a damaged copy, so that the next damage finds two again.
+func (d podDirs) mendRecord(r *Record) (errs error) {
+	for _, dir := range []string{d.data, d.run} {
+		if _, err := readCopy(dir); err != nil && !errors.Is(err, errNewer) {
+			errs = errors.Join(errs, atomicfile.WriteJSON(filepath.Join(dir, recordName), r))
+		}
+	}
+	return errs
+}
+
+func readCopy(dir string) (*Record, error) {
+	id := filepath.Base(dir)
+	r, err := atomicfile.ReadJSON[Record](filepath.Join(dir, recordName))
+	if err := checkRecord(r.Version, r.ID == id, err); err != nil {
+		return nil, fmt.Errorf("record of pod %q: %w", id, err)
+	}
+	return &r, nil
+}
+
+func (d podDirs) readTaskRecord(taskKey string) (TaskRecord, error) {
+	r, err := atomicfile.ReadJSON[TaskRecord](d.taskRecord(taskKey))
+	if err := checkRecord(r.Version, key(r.Name) == taskKey, err); err != nil {
+		return TaskRecord{}, fmt.Errorf("record of task %q in pod %q: %w", taskKey, filepath.Base(d.run), err)
+	}
+	return r, nil
+}
+
+// checkRecord puts the version first, since a later format need not decode as this one.
+func checkRecord(version int, inPlace bool, readErr error) error {
+	switch {
+	case version > recordVersion:
+		return errNewer
+	case readErr != nil:
+		return readErr
+	case version < 1 || !inPlace:
+		return errors.New("it is damaged")
+	}
+	return nil
 }
 
 // key turns a task's name, which may be nearly any text, into a file name and container id.

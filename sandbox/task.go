@@ -7,11 +7,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
 	"podns/sandbox/container"
 	"podns/sandbox/shim"
@@ -24,9 +26,13 @@ type Task struct {
 	id  string
 
 	// Guarded by the pod's lock. record no longer changes once the task runs.
-	record  TaskRecord
-	watched bool
-	claimed bool // its owner knows of it: it was reserved or recovered through this manager
+	record   TaskRecord
+	watched  bool
+	claimed  bool // its owner knows of it: it was reserved or recovered through this manager
+	unwanted bool // it is to be removed, by the collector if the first try fails
+
+	stopping    atomic.Bool            // its owner has asked for its end
+	removedFrom atomic.Pointer[string] // the allocation's directory, once the task is removed
 
 	ended chan struct{} // closed once exit is set
 	exit  Exit
@@ -53,8 +59,13 @@ func (t *Task) watch() {
 	t.watched = true
 	go func() {
 		if exit, ok := t.await(); ok {
+			// The owner sends Destroy once, perhaps to a process that has died by then.
+			if t.stopping.Load() {
+				t.recordRemoval()
+			}
 			t.exit = Exit{exit, time.Now()}
 			close(t.ended)
+			t.pod.m.collector.collect(t.pod.id, firstRetry) // it may never be destroyed
 		}
 	}()
 }
@@ -74,7 +85,7 @@ func (t *Task) await() (shim.Exit, bool) {
 				m.Log.Warn("end a task whose shim died", "task", t.id, "error", err)
 			}
 			killed := container.Exit{Code: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL)}
-			return shim.Exit{Exit: killed, Reason: "the pod's shim died, which ends its tasks"}, true
+			return shim.Exit{Exit: killed, Reason: "the pod's shim died or was killed for not answering, which ends its tasks"}, true
 		}
 		time.Sleep(pause)
 	}
@@ -112,6 +123,7 @@ func (t *Task) Signal(sig unix.Signal) error {
 
 // Stop signals the task, and kills it if it has not ended after grace.
 func (t *Task) Stop(ctx context.Context, sig unix.Signal, grace time.Duration) error {
+	t.stopping.Store(true)
 	// In the background, so that a stuck shim does not lengthen the grace.
 	go func() { _ = t.Signal(sig) }()
 	select {
@@ -166,25 +178,40 @@ func (t *Task) Stats() (*cgroups.Stats, error) {
 	return cgroup.Stats()
 }
 
+// Abandoned reports whether the task is gone and so is its allocation, whose owner
+// will therefore not ask about it again.
+func (t *Task) Abandoned() bool {
+	dir := t.removedFrom.Load()
+	return dir != nil && missing(*dir)
+}
+
 // Destroy kills the task if need be and removes what is left of it, and its pod if
-// that is then over. Already gone counts as done.
+// that is then over. Already gone counts as done, and what fails is tried again later.
 func (t *Task) Destroy() error {
-	p := t.pod
-	p.mu.Lock()
-	defer p.unlock()
-	if p.tasks[t.key] != t {
-		return nil
-	}
-	if err := p.removeTask(t, ""); err != nil {
+	p, err := t.pod.m.lock(t.pod.id) // perhaps a later entry than the task's own
+	if err != nil {
 		return err
 	}
-	p.m.collector.collectLocked(p, firstRetry)
+	defer p.unlock()
+	switch p.tasks[t.key] {
+	case nil:
+		// Removed under its owner, who may have acquired something since.
+		return p.m.Release(t.Holder())
+	case t:
+		t.unwanted = true
+		if err := p.removeTask(t, ""); err != nil {
+			p.m.collector.retry(p.id, firstRetry)
+			return err
+		}
+		p.m.collector.collectLocked(p, firstRetry)
+	}
 	return nil
 }
 
 // removeTask can be repeated from any point. The task's scratch directory goes last.
 func (p *pod) removeTask(t *Task, reason string) error {
 	if t.watched {
+		t.recordRemoval()
 		if err := t.kill(reason); err != nil {
 			return err
 		}
@@ -206,6 +233,7 @@ func (p *pod) removeTask(t *Task, reason string) error {
 	if err := os.Remove(p.taskRecord(t.key)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	failpoint.Hit("task.unrecorded")
 	if err := p.m.Release(t.Holder()); err != nil {
 		return err
 	}
@@ -214,7 +242,18 @@ func (p *pod) removeTask(t *Task, reason string) error {
 		return err
 	}
 	delete(p.tasks, t.key)
+	t.removedFrom.Store(new(p.record.AllocDir))
+	failpoint.Hit("task.removed")
 	return nil
+}
+
+// recordRemoval has a later manager remove the task, rather than keep its exit for an
+// owner that will not come. Having no room to write this is no reason to stop.
+func (t *Task) recordRemoval() {
+	record := t.record
+	record.Pid = 0
+	_ = atomicfile.WriteJSON(t.pod.taskRecord(t.key), record)
+	failpoint.Hit("task.removing")
 }
 
 func (t *Task) removeCgroup() error {
