@@ -60,8 +60,7 @@ func onDoomedThread(fn func() error) error {
 	return <-done
 }
 
-// Do runs fn in the namespace at path, which may be of any kind but Mount.
-// Sockets that fn opens stay in that namespace.
+// Do runs fn in the namespace at path. Sockets that fn opens stay in that namespace.
 func Do(path string, fn func() error) error {
 	if _, err := Inode(path); err != nil {
 		return err
@@ -72,7 +71,8 @@ func Do(path string, fn func() error) error {
 	}
 	defer ns.Close()
 	return onDoomedThread(func() error {
-		if err := unix.Setns(int(ns.Fd()), 0); err != nil {
+		// Only a thread with a root directory of its own may change mount namespace.
+		if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(int(ns.Fd()), 0)); err != nil {
 			return fmt.Errorf("enter namespace %q: %w", path, err)
 		}
 		return fn()
@@ -82,12 +82,19 @@ func Do(path string, fn func() error) error {
 // Unshare runs fn in a new namespace, which ends with fn unless fn pins or opens
 // [Kind.Current].
 func Unshare(kind Kind, fn func() error) error {
-	return onDoomedThread(func() error {
-		if err := unix.Unshare(kind.flag()); err != nil {
-			return fmt.Errorf("make %s namespace: %w", kind, err)
-		}
-		return fn()
-	})
+	return onDoomedThread(func() error { return unshare(kind, fn) })
+}
+
+// CopyMounts is [Unshare] for a copy of the mount namespace at path.
+func CopyMounts(path string, fn func() error) error {
+	return Do(path, func() error { return unshare(Mount, fn) })
+}
+
+func unshare(kind Kind, fn func() error) error {
+	if err := unix.Unshare(kind.flag()); err != nil {
+		return fmt.Errorf("make %s namespace: %w", kind, err)
+	}
+	return fn()
 }
 
 // Create makes a network namespace with loopback up and pins it at path.

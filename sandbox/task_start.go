@@ -15,6 +15,7 @@ import (
 	"podns/internal/discovery"
 	"podns/internal/failpoint"
 	"podns/sandbox/container"
+	"podns/sandbox/rootfs"
 	"podns/sandbox/shim"
 )
 
@@ -198,6 +199,12 @@ func (p *pod) describe(key string, spec *TaskSpec, interfaces []cni.Interface) (
 	}
 	if err := addDevices(c.OCI, spec, p.m.CDIDirs); err != nil {
 		return nil, err
+	}
+	// A device's hooks are programs of the host, so they need its mounts.
+	if c.OCI.Hooks == nil {
+		if c.Root.Template, err = rootfs.Template(p.m.staging()); err != nil {
+			return nil, err
+		}
 	}
 	return task, p.addEtc(task, spec, pl.hostname, primaryAddrs(interfaces))
 }

@@ -20,6 +20,7 @@ import (
 
 	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
+	"podns/netns"
 	"podns/sandbox/rootfs"
 	"podns/sandbox/seccomp"
 )
@@ -62,7 +63,12 @@ type Container struct {
 // Start starts a task. On failure nothing is left of it.
 func (r *Runtime) Start(id string, spec *Spec, stdio Stdio) (_ *Container, err error) {
 	c := &Container{runtime: r, spec: spec}
-	if c.cgroup, err = OpenCgroup(spec.OCI.Linux.CgroupsPath); err != nil {
+	// Under cgroup v1, a process's first lookup reads its whole mount table.
+	err = netns.Do(spec.Root.Origin(), func() (err error) {
+		c.cgroup, err = OpenCgroup(spec.OCI.Linux.CgroupsPath)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	root, err := rootfs.Prepare(r.Staging, spec.Root, spec.OCI.Mounts)

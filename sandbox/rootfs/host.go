@@ -15,9 +15,18 @@ type Host struct {
 	Paths []string `json:"paths"` // absolute and clean; those that the host lacks are left out
 }
 
-func (h *Host) mount(root string) error {
+// hostEntry is a path of a host root: a tree to mount there, or else a link.
+type hostEntry struct {
+	path, link string
+	tree       *os.File
+}
+
+func (n *Namespace) gatherHost(h *Host) (func(string) error, error) {
+	var (
+		entries []hostEntry
+		placed  []string
+	)
 	// Sorting puts a directory before what it holds.
-	var placed []string
 	for _, path := range slices.Sorted(slices.Values(h.Paths)) {
 		if Covers(placed, path) {
 			continue
@@ -26,31 +35,34 @@ func (h *Host) mount(root string) error {
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		}
-		if err == nil {
-			err = h.place(source, path, filepath.Join(root, path))
+		// A link such as /bin stays one, so that relative links beneath it still work.
+		entry := hostEntry{path: path, link: source}
+		if err == nil && (source == path || !Covers(h.Paths, source)) {
+			entry.tree, err = n.clone(source, "ro", "nosuid", "nodev")
 		}
 		if err != nil {
-			return fmt.Errorf("host_root %q: %w", path, err)
+			return nil, fmt.Errorf("host_root %q: %w", path, err)
 		}
-		placed = append(placed, path)
+		entries, placed = append(entries, entry), append(placed, path)
 	}
-	return nil
+	return func(root string) error {
+		for _, entry := range entries {
+			if err := entry.place(filepath.Join(root, entry.path)); err != nil {
+				return fmt.Errorf("host_root %q: %w", entry.path, err)
+			}
+		}
+		return n.openRoot(root)
+	}, nil
 }
 
-func (h *Host) place(source, path, target string) error {
+func (e hostEntry) place(target string) error {
 	if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
 		return err
 	}
-	// A link such as /bin stays one, so that relative links beneath it still work.
-	if source != path && Covers(h.Paths, source) {
-		return os.Symlink(source, target)
+	if e.tree == nil {
+		return os.Symlink(e.link, target)
 	}
-	tree, err := clone(source, []string{"ro", "nosuid", "nodev"})
-	if err != nil {
-		return err
-	}
-	defer tree.Close()
-	return attach(tree, target)
+	return attach(e.tree, target)
 }
 
 // Covers reports whether a clean path is one of dirs, or lies beneath one.

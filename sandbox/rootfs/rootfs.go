@@ -31,7 +31,12 @@ type Spec struct {
 	// Files are mounted over the root, by path. They live in memory and end with the task.
 	Files         map[string]string `json:"files,omitempty"`
 	ReadonlyFiles bool              `json:"readonly_files,omitempty"`
+	// Template is the result of [Template]. Without one, the host's mounts are copied.
+	Template string `json:"template,omitempty"`
 }
+
+// Origin is the mount namespace that the task's starts as a copy of.
+func (s Spec) Origin() string { return cmp.Or(s.Template, "/proc/self/ns/mnt") }
 
 // Namespace is a prepared mount namespace. It lasts until Close, or while a process is in it.
 type Namespace struct {
@@ -43,6 +48,7 @@ type Namespace struct {
 	handle *os.File
 	dir    string
 	staged int
+	clones []*os.File
 }
 
 // Prepare builds a root filesystem under dir, an empty directory that stays empty
@@ -55,18 +61,24 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 			n.Close()
 		}
 	}()
-	// Cloned here, while they still share the host's propagation.
+	// All that comes from the host is cloned first, while the host is in sight.
 	trees := make([]*os.File, len(mounts))
 	for i, m := range mounts {
 		if IsBind(m) {
-			if trees[i], err = clone(m.Source, m.Options); err != nil {
+			if trees[i], err = n.clone(m.Source, m.Options...); err != nil {
 				return nil, fmt.Errorf("mount %q at %q: %w", m.Source, m.Destination, err)
 			}
-			defer trees[i].Close()
 		}
 	}
-	err = netns.Unshare(netns.Mount, func() error {
-		if err := n.build(spec); err != nil {
+	fill, err := n.gather(spec)
+	if err != nil {
+		return nil, err
+	}
+	err = netns.CopyMounts(spec.Origin(), func() error {
+		if err := n.build(fill); err != nil {
+			return err
+		}
+		if err := n.stageFiles(spec); err != nil {
 			return err
 		}
 		for i, m := range mounts {
@@ -83,37 +95,72 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 	return n, err
 }
 
-func (n *Namespace) build(spec Spec) (err error) {
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
-		return fmt.Errorf("detach from the host's mounts: %w", err)
+// clone is like the function, for a tree that is needed until Close.
+func (n *Namespace) clone(source string, options ...string) (*os.File, error) {
+	tree, err := clone(source, options)
+	n.clones = append(n.clones, tree)
+	return tree, err
+}
+
+// gather clones what a root is made of, and returns how to make it from that.
+func (n *Namespace) gather(spec Spec) (fill func(root string) error, err error) {
+	switch {
+	case spec.Image != nil:
+		return n.gatherImage(*spec.Image)
+	case spec.Host != nil:
+		return n.gatherHost(spec.Host)
+	default:
+		return nil, errors.New("no root filesystem is described")
 	}
-	if err := unix.Mount("tmpfs", n.dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=4m"); err != nil {
-		return fmt.Errorf("mount tmpfs on %q: %w", n.dir, err)
+}
+
+func (n *Namespace) gatherImage(im Image) (func(string) error, error) {
+	layers, layersErr := n.clone(filepath.Dir(im.Layers[0]), "bind")
+	scratch, scratchErr := n.clone(im.Scratch, "bind")
+	return func(root string) error {
+		layerDir := n.nextSource()
+		im.Layers, im.Scratch = slices.Clone(im.Layers), n.nextSource()
+		for i, layer := range im.Layers {
+			im.Layers[i] = filepath.Join(layerDir, filepath.Base(layer))
+		}
+		if err := errors.Join(attach(layers, layerDir), attach(scratch, im.Scratch)); err != nil {
+			return err
+		}
+		if err := im.mount(root); err != nil {
+			return err
+		}
+		if err := n.openRoot(root); err != nil {
+			return err
+		}
+		return im.stageVolumes(n)
+	}, errors.Join(layersErr, scratchErr)
+}
+
+func (n *Namespace) build(fill func(root string) error) error {
+	if err := mountStaging(n.dir); err != nil {
+		return err
 	}
 	root := filepath.Join(n.dir, RootName)
 	if err := os.Mkdir(root, 0o755); err != nil {
 		return err
 	}
-	switch {
-	case spec.Image != nil:
-		err = spec.Image.mount(root)
-	case spec.Host != nil:
-		err = spec.Host.mount(root)
-	default:
-		err = errors.New("no root filesystem is described")
+	return fill(root)
+}
+
+// mountStaging cuts a new namespace off from the host, and gives it somewhere to build.
+func mountStaging(dir string) error {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return fmt.Errorf("detach from the host's mounts: %w", err)
 	}
-	if err != nil {
-		return err
+	if err := unix.Mount("tmpfs", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=4m"); err != nil {
+		return fmt.Errorf("mount tmpfs on %q: %w", dir, err)
 	}
-	if n.Root, err = os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0); err != nil {
-		return err
-	}
-	if spec.Image != nil {
-		if err := spec.Image.stageVolumes(n); err != nil {
-			return err
-		}
-	}
-	return n.stageFiles(spec)
+	return nil
+}
+
+func (n *Namespace) openRoot(root string) (err error) {
+	n.Root, err = os.OpenFile(root, unix.O_PATH|unix.O_DIRECTORY, 0)
+	return err
 }
 
 // RootName is the root's name in the directory given to [Prepare]. libcontainer
@@ -169,10 +216,11 @@ func order(mounts []specs.Mount) (kept []specs.Mount) {
 }
 
 // Path is where another process can open the namespace.
-func (n *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), n.handle.Fd()) }
+func (n *Namespace) Path() string { return fdPath(n.handle) }
 
 // Close lets go of the namespace.
 func (n *Namespace) Close() {
-	n.Root.Close()
-	n.handle.Close()
+	for _, file := range append(n.clones, n.Root, n.handle) {
+		file.Close()
+	}
 }

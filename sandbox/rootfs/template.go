@@ -1,0 +1,67 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"podns/netns"
+)
+
+var (
+	templatesMu sync.Mutex
+	templates   = map[string]*os.File{} // by the directory that they are for
+)
+
+// Template returns the path of a nearly empty mount namespace, from which [Prepare]
+// can start for the same dir. It lasts as long as this process.
+//
+// Nomad and podns keep some nine mounts on the host for each pod. A copy of those
+// would be made, read twice and torn down at every start, which on a full node takes
+// several times as long as all the rest.
+func Template(dir string) (string, error) {
+	templatesMu.Lock()
+	defer templatesMu.Unlock()
+	if templates[dir] == nil {
+		err := netns.Unshare(netns.Mount, func() (err error) {
+			if err = shed(dir); err == nil {
+				templates[dir], err = os.Open(netns.Mount.Current())
+			}
+			return err
+		})
+		if err != nil {
+			return "", fmt.Errorf("make a template mount namespace: %w", err)
+		}
+	}
+	return fdPath(templates[dir]), nil
+}
+
+// shed leaves the calling thread's namespace with dir, and with what libcontainer
+// looks at before it enters a task's root.
+func shed(dir string) error {
+	if err := mountStaging(dir); err != nil {
+		return err
+	}
+	for _, path := range []string{dir, "/proc", "/sys"} {
+		if err := os.MkdirAll(filepath.Join(dir, path), 0o755); err != nil {
+			return err
+		}
+	}
+	bind := func(path string, flags uintptr) error {
+		return unix.Mount(path, filepath.Join(dir, path), "", unix.MS_BIND|flags, "")
+	}
+	if err := errors.Join(bind("/proc", 0), bind("/sys", 0), bind("/sys/fs/cgroup", unix.MS_REC), unix.Chdir(dir)); err != nil {
+		return err
+	}
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return os.NewSyscallError("pivot_root", err)
+	}
+	return unix.Unmount(".", unix.MNT_DETACH)
+}
+
+// fdPath is where another process can open one of this one's files.
+func fdPath(file *os.File) string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), file.Fd()) }
