@@ -19,9 +19,7 @@ import (
 
 // mounts lists them from the general to the particular, since the last one at a path wins.
 func (t *translation) mounts() {
-	shared := filepath.Join(t.Pod.AllocDir, "alloc")
-	t.bind(shared, "/alloc")
-	t.bind(filepath.Join(shared, "logs"), "/alloc/logs", "ro")
+	t.bind(filepath.Join(t.Pod.AllocDir, "alloc"), "/alloc")
 	t.bind(filepath.Join(t.taskDir(), "local"), "/local")
 	t.bind(filepath.Join(t.taskDir(), "secrets"), "/secrets")
 	if !t.hasImage() {
@@ -45,7 +43,14 @@ func (t *translation) mounts() {
 	}
 }
 
+// bind keeps alloc/logs read-only by whatever name it is mounted. Nomad's logmon is
+// root, and opens what it finds there.
 func (t *translation) bind(source, target string, options ...string) {
+	if logs := filepath.Join(t.Pod.AllocDir, "alloc", "logs"); rootfs.Covers([]string{logs}, source) {
+		options = append(options, "ro")
+	} else if source == filepath.Dir(logs) {
+		options = append(options, rootfs.ProtectOption+filepath.Base(logs))
+	}
 	options = slices.DeleteFunc(append(options, "rbind"), func(option string) bool { return option == "" })
 	if slices.Contains(options, "shared") || slices.Contains(options, "rshared") {
 		t.needs.Privileged = true
@@ -88,6 +93,11 @@ func (t *translation) bindEntries(dir string) {
 func checkTarget(target string) error {
 	if !path.IsAbs(target) || path.Clean(target) == "/" {
 		return errors.New("the target must be an absolute path in the task, other than /")
+	}
+	// The stage is executed through /proc/self/fd, with capabilities that the task is not
+	// to have. libcontainer would allow this mount where an image's /proc is a link.
+	if path.Clean(target) == "/proc" {
+		return errors.New("a task's /proc cannot be replaced: choose another target, such as /host/proc")
 	}
 	return nil
 }

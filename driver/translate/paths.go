@@ -33,7 +33,8 @@ func (t *translation) hostPath(path string, readOnly access) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if area := t.area(path); area != "" {
+	// Who may write the allocation's own directory can put another alloc/logs in place.
+	if area := t.area(path); area != "" && (area != t.Pod.AllocDir || readOnly) {
 		if !rootfs.Covers([]string{area}, resolved) {
 			return "", fmt.Errorf("%s is a symbolic link out of its directory, which a task may have planted: remove it, and name the host's path itself, within the plugin's host_paths", path)
 		}

@@ -3,6 +3,7 @@ package rootfs
 import (
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -12,6 +13,10 @@ import (
 
 // CreateOption, among a bind mount's options, makes a missing source a directory.
 const CreateOption = "x-podns.create"
+
+// ProtectOption, followed by the name of a directory in a bind mount's source, makes
+// that read-only. A second mount would not do: links in an image can lead it astray.
+const ProtectOption = "x-podns.protect="
 
 // IsBind reports whether m is a bind mount.
 func IsBind(m specs.Mount) bool {
@@ -65,6 +70,30 @@ func cloneFile(file *os.File, options []string) (*os.File, error) {
 		return nil, os.NewSyscallError("mount_setattr", err)
 	}
 	return tree, nil
+}
+
+// protect applies any [ProtectOption] to a tree that has been attached.
+func protect(tree *os.File, options []string) error {
+	for _, option := range options {
+		name, ok := strings.CutPrefix(option, ProtectOption)
+		if !ok {
+			continue
+		}
+		dir, err := nofollow.OpenAt(tree, name, unix.O_PATH|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return err
+		}
+		defer dir.Close()
+		cover, err := cloneFile(dir, []string{"ro"})
+		if err != nil {
+			return err
+		}
+		defer cover.Close()
+		if err := unix.MoveMount(int(cover.Fd()), "", int(dir.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil {
+			return os.NewSyscallError("move_mount", err)
+		}
+	}
+	return nil
 }
 
 // attach mounts a tree at target, a new name in a directory that only podns writes.

@@ -86,6 +86,8 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 				n.Mounts = append(n.Mounts, m)
 			} else if err := n.stage(trees[i], m.Destination); err != nil {
 				return err
+			} else if err := protect(trees[i], m.Options); err != nil {
+				return fmt.Errorf("mount %q: %w", m.Destination, err)
 			}
 		}
 		n.handle, err = os.Open(netns.Mount.Current())

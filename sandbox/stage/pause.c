@@ -1,5 +1,7 @@
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <grp.h>
+#include <linux/mount.h>
 #include <linux/seccomp.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -9,6 +11,19 @@
 #include "stage.h"
 
 #define PAUSE_ID 65535
+
+/*
+ * A plain chroot would let a task that may trace the pause climb from /proc/1/root
+ * into the host's files. A detached mount has nothing above it.
+ */
+static int enter_empty_root(const char *dir)
+{
+	struct mount_attr read_only = { .attr_set = MOUNT_ATTR_RDONLY };
+	int root = syscall(SYS_open_tree, AT_FDCWD, dir, OPEN_TREE_CLONE);
+
+	return root < 0 || syscall(SYS_mount_setattr, root, "", AT_EMPTY_PATH, &read_only, sizeof(read_only)) ||
+	       fchdir(root) || chroot(".") || close(root);
+}
 
 /*
  * PID 1 of a pod's shared pid namespace. With no handlers, no signal from inside
@@ -23,7 +38,7 @@ void podns_pause(const char *empty_dir)
 	signal(SIGCHLD, SIG_IGN);
 	for (int cap = 0; prctl(PR_CAPBSET_DROP, cap) == 0; cap++)
 		;
-	if (chroot(empty_dir) || chdir("/") || setgroups(0, NULL) ||
+	if (enter_empty_root(empty_dir) || setgroups(0, NULL) ||
 	    setresgid(PAUSE_ID, PAUSE_ID, PAUSE_ID) || setresuid(PAUSE_ID, PAUSE_ID, PAUSE_ID) ||
 	    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_DUMPABLE, 0))
 		podns_fail(STEP_PRIVILEGES);
