@@ -11,8 +11,8 @@ import (
 )
 
 func TestParseUpstreams(t *testing.T) {
-	got, err := discovery.ParseUpstreams(" cache:6379,, API.billing:8080 db:1")
-	want := []discovery.Upstream{{Service: "cache", Port: 6379}, {Service: "api", Namespace: "billing", Port: 8080}, {Service: "db", Port: 1}}
+	got, err := discovery.ParseUpstreams(" cache:6379,, API.Billing:8080 db:1")
+	want := []discovery.Upstream{{Service: "cache", Port: 6379}, {Service: "api", Namespace: "Billing", Port: 8080}, {Service: "db", Port: 1}}
 	if err != nil || !slices.Equal(got, want) {
 		t.Errorf("got %v, %v", got, err)
 	}

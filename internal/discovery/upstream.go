@@ -30,7 +30,8 @@ func (u Upstream) String() string {
 }
 
 // ParseUpstreams reads a list such as "cache:6379, api.billing:8080", separated by
-// commas or blanks. Names come back in lower case.
+// commas or blanks. Services come back in lower case, and namespaces as written,
+// since a grant must spell them as Nomad does.
 func ParseUpstreams(list string) ([]Upstream, error) {
 	var upstreams []Upstream
 	byPort := map[uint16]Upstream{}
@@ -61,7 +62,7 @@ func parseUpstream(item string) (Upstream, error) {
 	if err != nil || port == 0 {
 		return Upstream{}, fmt.Errorf("upstream %.200q needs a port from 1 to 65535 to listen on, as in %q", item, name+":8080")
 	}
-	return Upstream{Service: strings.ToLower(service), Namespace: strings.ToLower(namespace), Port: uint16(port)}, nil
+	return Upstream{Service: strings.ToLower(service), Namespace: namespace, Port: uint16(port)}, nil
 }
 
 func isName(s string, maxLength int) bool {
