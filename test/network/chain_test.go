@@ -89,6 +89,10 @@ func TestFailedOrHungPluginLeavesNothing(t *testing.T) {
 		allocs[i].WaitEvent(t, "web", api.TaskDriverFailure, fmt.Sprintf(`network "extra%d"`, i), fmt.Sprintf("plugin %q", c.plugin), c.cause)
 	}
 	waitUndone(allocs...)
+
+	// A chain that worked is undone only after Nomad has deleted eth0.
+	serve(t, node, web("bridge")).Job.Stop(t)
+	node.WaitClean(t, baseline)
 }
 
 func TestJobNameSetsNoCNIArgument(t *testing.T) {
