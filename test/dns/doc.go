@@ -1,0 +1,3 @@
+// Package dns tests how pods find services and resolve other names on a real Nomad.
+// Run it with "make test-e2e".
+package dns
