@@ -151,6 +151,23 @@ func TestInitPassesSignalsOnAndReportsTheCommandsEnd(t *testing.T) {
 	}
 }
 
+func TestSessionIsFilteredOnceAndBorrowsNothing(t *testing.T) {
+	b := newBed(t)
+	for _, trace := range []bool{false, true} {
+		task, _, err := b.start(fmt.Sprint("trace-", trace), "task", func(pod *sandbox.PodSpec, spec *sandbox.TaskSpec) {
+			pod.Settings.Trace, spec.NoNewPrivileges = trace, false
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		const fields = "grep -E '^(Cap|Seccomp)' "
+		session, first := b.sh(task, fields+"/proc/self/status"), testenv.Run(t, "sh", "-c", fmt.Sprint(fields, "/proc/", task.Record().Pid, "/status"))
+		if session != strings.TrimSpace(first) || !strings.Contains(session, "Seccomp_filters:\t1") || !strings.Contains(session, "CapBnd:\t00000000a80405fb") {
+			t.Errorf("with trace %t, a session has\n%s\nand its task\n%s", trace, session, first)
+		}
+	}
+}
+
 // BenchmarkPod starts and removes a pod of two tasks on a group network, and reports
 // the time of each.
 func BenchmarkPod(b *testing.B) {

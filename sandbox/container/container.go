@@ -3,11 +3,13 @@
 package container
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	_ "github.com/opencontainers/cgroups/devices" // without it, device rules are refused
@@ -58,6 +60,8 @@ type Container struct {
 	inner   *libcontainer.Container
 	cgroup  *Cgroup
 	killed  atomic.Bool
+
+	filterSessions func() error // see [Container.filterFirst]
 }
 
 // Start starts a task. On failure nothing is left of it.
@@ -83,6 +87,7 @@ func (r *Runtime) Start(id string, spec *Spec, stdio Stdio) (_ *Container, err e
 	if err != nil {
 		return nil, err
 	}
+	c.filterSessions = sync.OnceValue(func() error { return c.filterFirst(config) })
 	if c.inner, err = libcontainer.Create(r.StateDir, id, config); err != nil {
 		return nil, fmt.Errorf("create container: %w", err)
 	}
@@ -128,7 +133,27 @@ func (c *Container) Exec(args []string, stdio Stdio) (*Process, error) {
 	if len(args) == 0 {
 		return nil, errors.New("exec needs a command")
 	}
+	if err := c.filterSessions(); err != nil {
+		return nil, fmt.Errorf("seccomp profile: %w", err)
+	}
 	return c.spawn(slices.Clone(args), stdio, false)
+}
+
+// filterFirst has libcontainer, not the stage, load the filter of exec sessions in
+// a task without a wall. The stage is found through the task's /proc, and by now a
+// sibling that may trace the task could have put something else there.
+func (c *Container) filterFirst(config *configs.Config) (err error) {
+	if c.spec.Wall || c.spec.Filter.Rules == nil {
+		return nil
+	}
+	var rules specs.LinuxSeccomp
+	if err := json.Unmarshal(c.spec.Filter.Rules, &rules); err != nil {
+		return err
+	}
+	if config.Seccomp, err = specconv.SetupSeccomp(&rules); err == nil {
+		c.spec.Filter = seccomp.Filter{}
+	}
+	return err
 }
 
 // Kill ends all of the task's processes, frozen ones too.

@@ -6,6 +6,7 @@
 package seccomp
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -24,6 +25,8 @@ import (
 type Filter struct {
 	Program []byte `json:"program,omitempty"`
 	Flags   uint32 `json:"flags,omitempty"`
+	// Rules are what it was compiled from: an OCI seccomp section.
+	Rules json.RawMessage `json:"rules,omitempty"`
 }
 
 // Compiler remembers what it has compiled. The zero Compiler is ready for use.
@@ -109,7 +112,8 @@ func compile(rules *specs.LinuxSeccomp) (Filter, error) {
 		return Filter{}, err
 	}
 	prologue, err := enosysPrologue(rules, arches)
-	return Filter{Program: append(prologue, program...), Flags: flags}, err
+	source, encodeErr := json.Marshal(rules)
+	return Filter{Program: append(prologue, program...), Flags: flags, Rules: source}, errors.Join(err, encodeErr)
 }
 
 func addRule(filter *libseccomp.ScmpFilter, rule specs.LinuxSyscall, fallback libseccomp.ScmpAction) error {
