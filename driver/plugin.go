@@ -41,9 +41,11 @@ func Serve() {
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	unix.Umask(0o022)
 	log := hclog.New(&hclog.LoggerOptions{Level: hclog.Debug, JSONFormat: true})
+	d := newDriver(log)
+	d.agent.start()
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: handshake,
-		Plugins:         plugin.PluginSet{"driver": grpcPlugin{driver: newDriver(log)}},
+		Plugins:         plugin.PluginSet{"driver": grpcPlugin{driver: d}},
 		Logger:          log,
 		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
 			const maxRequest = 64 << 20

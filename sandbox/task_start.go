@@ -37,6 +37,9 @@ func (m *Manager) Reserve(spec PodSpec, name, id string) (_ *Task, err error) {
 	t := newTask(p, key(name))
 	t.id, t.claimed, t.record = id, true, TaskRecord{Version: recordVersion, ID: id, Name: name}
 	if earlier := p.tasks[t.key]; earlier != nil {
+		if earlier.checkRunning() == nil {
+			p.lose(earlier, "podns or Nomad was interrupted while starting the task, so the instance that had started was ended")
+		}
 		if err := p.removeTask(earlier, "the task was started again"); err != nil {
 			return nil, err
 		}
