@@ -1,0 +1,27 @@
+package driver
+
+import (
+	"strings"
+	"testing"
+
+	"podns/driver/proto"
+	"podns/internal/testenv"
+)
+
+// Agents keep handles like testdata/v1/handle.json across upgrades. Never edit it.
+
+func TestFirstHandleIsReadWhole(t *testing.T) {
+	stored := testenv.Fixture(t, "v1/handle.json")
+	state, err := decodeHandle(&proto.TaskHandle{Version: 1, DriverState: stored})
+	if err != nil {
+		t.Fatal(err)
+	}
+	testenv.KeepsAll(t, stored, state)
+}
+
+func TestLaterHandleAsksForAnUpgrade(t *testing.T) {
+	_, err := decodeHandle(&proto.TaskHandle{Version: handleVersion + 1, DriverState: testenv.Fixture(t, "v1/handle.json")})
+	if err == nil || !strings.Contains(err.Error(), "upgrade") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,29 @@
+package shim
+
+import (
+	"encoding/json"
+	"testing"
+
+	"podns/internal/testenv"
+)
+
+// The files in testdata/v1 are what the first shims understand and say. Never edit them.
+
+func wantWhole[T any](t *testing.T, fixture string) (value T) {
+	t.Helper()
+	stored := testenv.Fixture(t, fixture)
+	if err := json.Unmarshal(stored, &value); err != nil {
+		t.Fatal(err)
+	}
+	testenv.KeepsAll(t, stored, value)
+	return value
+}
+
+func TestFirstProtocolIsStillSpoken(t *testing.T) {
+	for _, fixture := range []string{"v1/start-image.json", "v1/start-host.json"} {
+		if start := wantWhole[request](t, fixture); start.Op != opStart {
+			t.Errorf("%s asks for %q, and a start is now %q", fixture, start.Op, opStart)
+		}
+	}
+	wantWhole[[]reply](t, "v1/replies.json")
+}
