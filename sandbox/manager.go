@@ -95,6 +95,11 @@ func Open(opts Options) (_ *Manager, err error) {
 	if err := joinShimCgroup(noProcess); err != nil {
 		return nil, err
 	}
+	// Before any pod comes, or the CNI role would use the default subnet. A full /run
+	// must not keep running pods from being recovered, though.
+	if err := m.network.Publish(); err != nil {
+		m.Log.Error("cni/podns may not use the plugin's network settings", "error", err)
+	}
 	if m.collector, err = newCollector(m); err != nil {
 		return nil, err
 	}
@@ -109,7 +114,7 @@ func Open(opts Options) (_ *Manager, err error) {
 func (m *Manager) warmUp() {
 	_, installErr := m.shimBinary()
 	_, filterErr := m.filters.Compile("", DefaultCapabilities())
-	if err := errors.Join(installErr, filterErr, m.network.Publish()); err != nil {
+	if err := errors.Join(installErr, filterErr); err != nil {
 		m.Log.Warn("prepare for the first pod", "error", err)
 	}
 }
