@@ -43,7 +43,7 @@ func hostPort(t *testing.T, alloc *cluster.Alloc) string {
 
 func TestDualStackPodOnEachHostsSubnets(t *testing.T) {
 	t.Parallel()
-	for _, site := range []site{plain, chained} {
+	for _, site := range []site{plain, chained, creating} {
 		node := site.node(t)
 		alloc := serve(t, node, web("cni/podns"))
 		wantInSubnet(t, alloc.Sh(t, "web", "echo $PODNS_IP_eth0"), site.subnet)

@@ -23,7 +23,7 @@ func wantInSubnet(t *testing.T, addr, subnet string) {
 
 func TestPodIsReachedOnTheBridgeAndOnEachHostsLAN(t *testing.T) {
 	t.Parallel()
-	for _, site := range []site{plain, chained} {
+	for _, site := range []site{plain, chained, creating} {
 		alloc := site.node(t).Run(t, cluster.Example(t, "second-interface.nomad.hcl"))
 		page := alloc.WaitHTTP(t, "http", "/")
 		lan := strings.TrimSpace(page)
@@ -33,6 +33,9 @@ func TestPodIsReachedOnTheBridgeAndOnEachHostsLAN(t *testing.T) {
 		eth0 := alloc.WaitRunning(t).Info(t).NetworkStatus.Address
 		alloc.WaitEvent(t, "web", api.TaskDriverMessage, "eth0 "+eth0+"/20", "lan0 "+lan+"/24")
 		wantEqual(t, "PODNS_IP_eth0", alloc.Sh(t, "web", "echo $PODNS_IP_eth0"), eth0)
+		if site != plain {
+			wantEqual(t, "the chain's sysctl", alloc.Sh(t, "web", "sysctl -n net.core.somaxconn"), "1024")
+		}
 	}
 }
 

@@ -20,16 +20,18 @@ const (
 	builtinLogs = "logs { builtin = true }\n"
 )
 
-// A site is one of two shared nodes that have the same files and differ in their
+// A site is one of the shared nodes that have the same files and differ in their
 // settings. Tests may add networks to them, under names of their own.
 type site struct {
 	subnet, subnet6, lan string
 	chain                string // as HCL
+	createNetwork        bool
 }
 
 var (
-	plain   = site{subnet: "172.26.80.0/20", subnet6: "fd00:26:80::/64", lan: "198.19.1.0/24", chain: `[]`}
-	chained = site{subnet: "172.26.96.0/20", subnet6: "fd00:26:96::/64", lan: "198.19.2.0/24", chain: `["shaping"]`}
+	plain    = site{subnet: "172.26.80.0/20", subnet6: "fd00:26:80::/64", lan: "198.19.1.0/24", chain: `[]`}
+	chained  = site{subnet: "172.26.96.0/20", subnet6: "fd00:26:96::/64", lan: "198.19.2.0/24", chain: `["shaping"]`}
+	creating = site{subnet: "172.26.112.0/20", subnet6: "fd00:26:112::/64", lan: "198.19.3.0/24", chain: `["shaping"]`, createNetwork: true}
 )
 
 func (s site) node(t *testing.T) *cluster.Node {
@@ -41,6 +43,7 @@ func (s site) node(t *testing.T) *cluster.Node {
 	cluster.JoinSubnet(t, strings.Replace(s.lan, ".0/", ".1/", 1))
 	return cluster.SharedNode(t, cluster.NodeConfig{
 		Plugin: builtinLogs + fmt.Sprintf(`
+			create_network = %t
 			network { subnets = [%q, %q] }
 			cni {
 				chain = %s
@@ -49,7 +52,7 @@ func (s site) node(t *testing.T) *cluster.Node {
 					lan_subnet = %q
 				}
 			}
-			allow { networks = ["lan", "test-*"] }`, s.subnet, s.subnet6, s.chain, s.lan),
+			allow { networks = ["lan", "test-*"] }`, s.createNetwork, s.subnet, s.subnet6, s.chain, s.lan),
 		Files: map[string]string{
 			configDir + "lan.conflist":     cluster.Example(t, "net.d/lan.conflist"),
 			configDir + "shaping.conflist": shaping,
