@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"os"
 	"runtime"
+	"strings"
 	"time"
 
 	prometheus "github.com/VictoriaMetrics/metrics"
@@ -72,7 +73,8 @@ func (n *node) serveMetrics() {
 
 func (n *node) scrape(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-	n.metrics.set.WritePrometheus(w)
+	var page strings.Builder
+	n.metrics.set.WritePrometheus(&page)
 
 	totals := n.pods.Totals()
 	var memory runtime.MemStats
@@ -88,5 +90,28 @@ func (n *node) scrape(w http.ResponseWriter, _ *http.Request) {
 	for result, value := range map[string]uint64{"answered": totals.DNS.Answered, "forwarded": totals.DNS.Forwarded, "failed": totals.DNS.Failed} {
 		now.NewCounter(fmt.Sprintf(`podns_dns_queries_total{result=%q}`, result)).Set(value)
 	}
-	now.WritePrometheus(w)
+	now.WritePrometheus(&page)
+
+	// The library writes each HELP line, but has no way to give it a text.
+	for line := range strings.Lines(page.String()) {
+		if name, ok := strings.CutPrefix(strings.TrimSpace(line), "# HELP "); ok {
+			line = fmt.Sprintln("# HELP", name, metricHelp(name))
+		}
+		fmt.Fprint(w, line)
+	}
+}
+
+func metricHelp(name string) string {
+	return map[string]string{
+		"podns_pods":                   "Pods on the node.",
+		"podns_tasks":                  "Tasks in those pods.",
+		"podns_task_start_seconds":     "Time taken by each phase of a successful start.",
+		"podns_image_pulls_total":      "Pulls that fetched layers, and tasks that did not get their image.",
+		"podns_cni_failures_total":     "Failures to wire or release a pod's network.",
+		"podns_dns_queries_total":      "DNS queries of pods.",
+		"podns_collected_total":        "Pods and images removed by the collectors.",
+		"go_goroutines":                "Goroutines of the driver.",
+		"go_memstats_heap_inuse_bytes": "Heap that the driver has in use.",
+		"process_open_fds":             "Files that the driver has open.",
+	}[name]
 }

@@ -20,10 +20,8 @@ type dnsTally struct {
 	total discovery.Stats
 }
 
-// update adds what a pod has counted since it was last asked.
+// update adds what a pod has counted since it was last asked. The caller holds mu.
 func (t *dnsTally) update(id string, client shim.Client) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	now, err := client.DNSStats()
 	if err != nil {
 		return
@@ -41,6 +39,9 @@ func (t *dnsTally) update(id string, client shim.Client) {
 // Totals asks every pod, but waits for none that is being set up. A pod's queries
 // after the last call before its end are not counted.
 func (m *Manager) Totals() (totals Totals) {
+	// Throughout, or a call with an older list would forget a pod that another has counted.
+	m.dns.mu.Lock()
+	defer m.dns.mu.Unlock()
 	ids, _ := m.podIDs()
 	live := map[string]bool{}
 	for _, id := range ids {
@@ -50,8 +51,6 @@ func (m *Manager) Totals() (totals Totals) {
 		m.dns.update(id, shim.Client{Dir: dirs.run})
 		live[id] = true
 	}
-	m.dns.mu.Lock()
-	defer m.dns.mu.Unlock()
 	for id := range m.dns.seen {
 		if !live[id] {
 			delete(m.dns.seen, id)
