@@ -118,7 +118,7 @@ func (d *Debug) taskSpec(debug DebugSpec) (spec *TaskSpec, interfaces []cni.Inte
 		Cgroup:   d.cgroup(),
 		Net:      OnHost,
 		Mounts: []specs.Mount{
-			{Type: "bind", Source: filepath.Join(p.record.AllocDir, "alloc"), Destination: "/alloc", Options: []string{"rbind"}},
+			{Type: "bind", Source: filepath.Join(p.record.AllocDir, "alloc"), Destination: "/alloc", Options: []string{"rbind", rootfs.ProtectOption + "logs"}},
 		},
 	}
 	if spec.ReadonlyRoot {
