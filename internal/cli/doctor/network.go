@@ -34,7 +34,7 @@ func (e *exam) nomadCNI() string {
 	for _, file := range files {
 		list, err := libcni.NetworkConfFromFile(file)
 		if err != nil {
-			e.notef(command.Fail, "%s: %v: correct or remove the file, since Nomad offers no cni/ network while it is broken", file, err)
+			e.notef(command.Fail, "%s: %v: correct or remove the file before Nomad next starts", file, err)
 			continue
 		}
 		var types []string
