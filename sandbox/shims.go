@@ -47,7 +47,7 @@ func joinShimCgroup(pid int) error {
 	if cgroups.IsCgroup2UnifiedMode() {
 		path = "/podns.slice"
 	}
-	group, err := manager.New(&cgroups.Cgroup{Path: path, Resources: &cgroups.Resources{SkipDevices: true}})
+	group, err := manager.New(&cgroups.Cgroup{Path: path, Resources: &cgroups.Resources{}})
 	if err == nil {
 		err = group.Apply(pid)
 	}
