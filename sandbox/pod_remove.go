@@ -81,21 +81,19 @@ func (p *pod) releaseNetworks() error {
 		err = nil
 	}
 	failpoint.Hit("pod.detached")
-	if p.holdsLease() {
-		err = errors.Join(err, p.m.network.Del(p.id))
-	}
-	failpoint.Hit("pod.disconnected")
-	return err
+	defer failpoint.Hit("pod.disconnected")
+	return errors.Join(err, p.m.network.DelIf(p.id, p.endsLease))
 }
 
-// holdsLease reports whether a lease of the built-in network under the pod's id goes
-// with the pod. On a group network that outlives the pod, it is Nomad's to release.
-func (p *pod) holdsLease() bool {
-	if p.record.BootID == "" {
-		// With the record gone, the lease must tell: only our own has ports to withdraw.
-		return p.m.network.SetPorts(p.id, nil) == nil
+// endsLease reports whether a lease of the built-in network under the pod's id goes
+// with the pod. Nomad's own does unless its namespace lives on: Nomad never repeats
+// a DEL that failed.
+func (p *pod) endsLease(ours bool) bool {
+	if p.record.GroupNetwork == "" {
+		return ours // which tells even if the record was damaged
 	}
-	return p.record.GroupNetwork == "" || p.abandoned() || p.holdsGroupNetwork()
+	_, err := netns.Inode(p.record.GroupNetwork)
+	return errors.Is(err, netns.ErrGone) || p.abandoned() || p.holdsGroupNetwork()
 }
 
 // holdsGroupNetwork is false for a namespace that someone else has put in the place of ours.

@@ -149,8 +149,18 @@ func (n *Network) SetPorts(id string, ports []Port) error {
 // Del undoes [Network.Add], or as much of it as was done, whatever the settings
 // were then and whether or not the namespace is still there. It also releases what
 // a CNI runtime added under this ID, for a pod whose DEL will never come.
-func (n *Network) Del(id string) error {
-	if err := eachLease(id, (*bridge).release); err != nil {
+func (n *Network) Del(id string) error { return n.DelIf(id, func(bool) bool { return true }) }
+
+// DelIf is [Network.Del] if unwanted agrees. That is told whether this Network added
+// the pod, rather than a runtime, and no ADD can come between its answer and the effect.
+func (n *Network) DelIf(id string, unwanted func(ours bool) bool) error {
+	err := eachLease(id, func(b *bridge, l *lease) error {
+		if !unwanted(l.Network == n.name) {
+			return nil
+		}
+		return b.release(l)
+	})
+	if err != nil {
 		return fmt.Errorf("disconnect pod %q: %w", id, err)
 	}
 	return nil

@@ -82,6 +82,10 @@ func (n *Node) Inventory(tb testing.TB) Inventory {
 	for _, dir := range []string{"/run/netns", "/run/podns/pods", DataDir + "/pods"} {
 		add("file", n.find(dir, func(fs.DirEntry) bool { return true })...)
 	}
+	leases, _ := filepath.Glob(n.Path("/run/podns/net/*/leases/[^.]*")) // the pattern is valid
+	for _, lease := range leases {
+		add("file", strings.TrimPrefix(lease, n.Path("/")))
+	}
 	slices.Sort(all)
 	return all
 }
