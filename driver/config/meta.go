@@ -1,12 +1,12 @@
 package config
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"unicode"
 
 	"podns/cni"
 	"podns/driver/schema"
@@ -17,6 +17,7 @@ import (
 const (
 	metaPrefix     = "NOMAD_META_"
 	defaultShmSize = 64 << 20
+	maxMetaKeys    = 64
 	maxMetaValue   = 16 << 10
 	maxMetaItems   = 256
 	maxNetworks    = 16
@@ -36,14 +37,17 @@ func (n *Node) Settings(env map[string]string) (sandbox.Settings, error) {
 			meta[strings.ToLower(key)] = strings.TrimSpace(env[name])
 		}
 	}
+	if len(meta) > maxMetaKeys {
+		return settings, fmt.Errorf("more than %d meta keys begin with podns_: the known ones are %s", maxMetaKeys, strings.Join(MetaKeys(), ", "))
+	}
 	var errs []error
 	for _, key := range slices.Sorted(maps.Keys(meta)) {
 		value := meta[key]
 		switch {
 		case !slices.Contains(MetaKeys(), key):
 			errs = append(errs, fmt.Errorf("unknown meta key %.64q: did you mean %q?", key, schema.Nearest(key[:min(len(key), 64)], MetaKeys())))
-		case len(value) > maxMetaValue || len(words(value)) > maxMetaItems*4:
-			errs = append(errs, fmt.Errorf("meta %s is too long: the limit is %d bytes and %d items", key, maxMetaValue, maxMetaItems))
+		case len(value) > maxMetaValue:
+			errs = append(errs, fmt.Errorf("meta %s is longer than %d bytes: shorten it", key, maxMetaValue))
 		case value != "": // as an unset HCL variable gives
 			settings.Stated = append(settings.Stated, key)
 			if err := set(&settings, key, value); err != nil {
@@ -74,24 +78,33 @@ func set(s *sandbox.Settings, key, value string) (err error) {
 	case "podns_upstreams":
 		s.Upstreams, err = discovery.ParseUpstreams(value)
 	case "podns_catalog":
-		s.Catalog = slices.Compact(slices.Sorted(slices.Values(words(value))))
-		for _, namespace := range s.Catalog {
-			if namespace != "*" && strings.TrimFunc(strings.ToLower(namespace), isNameRune) != "" {
-				return fmt.Errorf("%q is not the name of a Nomad namespace", namespace)
-			}
-		}
-	}
-	if max(len(s.Sysctl), len(s.Upstreams), len(s.Catalog)) > maxMetaItems {
-		return fmt.Errorf("more than %d items", maxMetaItems)
+		s.Catalog, err = parseCatalog(value)
 	}
 	return err
+}
+
+func parseCatalog(text string) ([]string, error) {
+	namespaces := slices.Compact(slices.Sorted(slices.Values(words(text))))
+	if len(namespaces) > maxMetaItems {
+		return nil, fmt.Errorf("more than %d namespaces: use * for all that are granted", maxMetaItems)
+	}
+	for _, namespace := range namespaces {
+		if namespace != "*" && strings.TrimFunc(namespace, isNameRune) != "" {
+			return nil, fmt.Errorf("%q is not the name of a Nomad namespace", namespace)
+		}
+	}
+	return namespaces, nil
 }
 
 // parseNetworks names every interface, so that two spellings of one request are equal.
 func parseNetworks(text string) (networks []sandbox.Network, err error) {
 	const maxInterfaceName = 15
 	taken := []string{"lo", cni.Primary}
-	for _, word := range words(strings.ToLower(text)) {
+	all := words(strings.ToLower(text))
+	if len(all) > maxNetworks {
+		return nil, fmt.Errorf("more than %d networks", maxNetworks)
+	}
+	for _, word := range all {
 		name, link, named := strings.Cut(word, "@")
 		switch {
 		case name == "" || strings.TrimFunc(name, isNameRune) != "":
@@ -103,9 +116,6 @@ func parseNetworks(text string) (networks []sandbox.Network, err error) {
 		}
 		taken = append(taken, link)
 		networks = append(networks, sandbox.Network{Name: name, Interface: link})
-	}
-	if len(networks) > maxNetworks {
-		return nil, fmt.Errorf("more than %d networks", maxNetworks)
 	}
 	for i, next := 0, 1; i < len(networks); i++ {
 		for ; networks[i].Interface == ""; next++ {
@@ -123,18 +133,23 @@ func parseSysctls(text string) (map[string]string, error) {
 	values, last := map[string]string{}, ""
 	for _, piece := range strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == '\n' }) {
 		key, value, isPair := strings.Cut(piece, "=")
-		key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
+		key, value = strings.ToLower(unquote(key)), unquote(value)
 		switch {
 		case key == "" && !isPair:
 		case strings.Contains(value, "="):
 			return nil, errors.New("separate key=value pairs with commas")
+		case isPair && value == "":
+			return nil, fmt.Errorf("%q has no value: give it one, or remove it", key)
 		case isPair:
-			values[key], last = strings.Trim(value, `"'`), key
+			values[key], last = value, key
 		case last != "" && strings.Trim(key, "0123456789-") == "":
 			values[last] += "," + key
 		default:
-			return nil, fmt.Errorf("%q is not key=value", cmp.Or(key, piece))
+			return nil, fmt.Errorf("%q is not key=value", key)
 		}
+	}
+	if len(values) > maxMetaItems {
+		return nil, fmt.Errorf("more than %d sysctls", maxMetaItems)
 	}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		if err := CheckSysctl(key, values[key]); err != nil {
@@ -142,4 +157,9 @@ func parseSysctls(text string) (map[string]string, error) {
 		}
 	}
 	return values, nil
+}
+
+// unquote drops the blanks and quotes that a shell's sysctl command would need.
+func unquote(text string) string {
+	return strings.TrimFunc(text, func(r rune) bool { return r == '"' || r == '\'' || unicode.IsSpace(r) })
 }

@@ -56,7 +56,11 @@ func parseBool(text string) (bool, error) {
 // Size reads bytes, or a size with a unit. As in docker, every unit is a power of 1024.
 func Size(text string) (int64, error) {
 	const limit = 1 << 60
-	size, err := units.RAMInBytes(strings.TrimSpace(text))
+	full := strings.ToLower(strings.TrimSpace(text))
+	if strings.HasSuffix(full, "i") { // Kubernetes' 256Mi
+		full += "b"
+	}
+	size, err := units.RAMInBytes(full)
 	if err != nil || size <= 0 || size > limit {
 		return 0, fmt.Errorf("%q is not a size such as 256MiB, 1g or a number of bytes", text)
 	}
@@ -103,16 +107,16 @@ func Signal(text string) (unix.Signal, error) {
 	if sig := unix.SignalNum("SIG" + name); sig != 0 {
 		return sig, nil
 	}
-	base := 0
+	base, lowest := 0, 1
 	if offset, ok := strings.CutPrefix(name, "RTMIN"); ok {
-		base, name = rtMin, offset
+		base, lowest, name = rtMin, rtMin, offset
 	} else if offset, ok := strings.CutPrefix(name, "RTMAX"); ok {
-		base, name = rtMax, offset
+		base, lowest, name = rtMax, rtMin, offset
 	}
 	if base != 0 && name == "" {
 		name = "0"
 	}
-	if n, err := strconv.ParseInt(name, 10, 8); err == nil && base+int(n) > 0 && base+int(n) <= rtMax {
+	if n, err := strconv.ParseInt(name, 10, 8); err == nil && base+int(n) >= lowest && base+int(n) <= rtMax {
 		return unix.Signal(base + int(n)), nil
 	}
 	return 0, fmt.Errorf("%q is not a signal: use a name such as SIGTERM or SIGHUP", text)
