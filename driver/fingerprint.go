@@ -2,7 +2,6 @@ package driver
 
 import (
 	"os"
-	"sync"
 	"time"
 
 	"github.com/opencontainers/cgroups"
@@ -21,7 +20,6 @@ const recheck = 5 * time.Second
 
 // Fingerprint never ends first: Nomad would reopen the stream in a busy loop.
 func (d *driver) Fingerprint(_ *emptypb.Empty, stream grpc.ServerStreamingServer[proto.FingerprintResponse]) error {
-	d.agent.start()
 	for {
 		response := &proto.FingerprintResponse{Attributes: d.attributes(), Health: proto.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}
 		var again <-chan time.Time
@@ -69,12 +67,9 @@ func (d *driver) attributes() map[string]*proto.Attribute {
 // data directory from the next agent's driver, or be reattached with its old binary
 // and config. A parent-death signal will not do: it comes when the thread that
 // started the driver ends.
-type agentWatch struct {
-	pid  int
-	once sync.Once
-}
+type agentWatch struct{ pid int }
 
-func (a *agentWatch) start() { a.once.Do(func() { go a.exitWithAgent() }) }
+func (a *agentWatch) start() { go a.exitWithAgent() }
 
 func (a *agentWatch) exitWithAgent() {
 	pidfd, err := unix.PidfdOpen(a.pid, 0)
