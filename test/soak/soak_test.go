@@ -1,0 +1,213 @@
+//go:build e2e
+
+package soak
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+
+	"podns/internal/testenv"
+	"podns/test/cluster"
+)
+
+func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }
+
+const (
+	defaultPods = 40
+	waveSize    = 8 // pods that start and stop together
+)
+
+// With create_network, whatever a pod leaves is podns's to answer for.
+const plugin = `
+create_network = true
+logs { builtin = true }
+metrics { address = "0.0.0.0:` + metricsPort + `" }`
+
+type soak struct {
+	*testing.T
+	node     *cluster.Node
+	random   *rand.Rand
+	serving  *cluster.Alloc
+	baseline cluster.Inventory
+
+	lives   int // pods that answered and were stopped
+	refused int // allocations that Nomad failed on its own
+	kills   map[string]int
+}
+
+func TestSoak(t *testing.T) {
+	pods, seed := setting(t, "SOAK_PODS", defaultPods), setting(t, "SOAK_SEED", 1)
+	t.Logf("SOAK_PODS=%d SOAK_SEED=%d", pods, seed)
+	s := &soak{
+		T: t, node: cluster.NewNode(t, cluster.NodeConfig{Plugin: plugin}),
+		random: rand.New(rand.NewPCG(uint64(seed), 0)), kills: map[string]int{},
+	}
+	s.serving = s.node.Run(t, webPod("cni/podns", "all", 1)).WaitRunning(t)
+	s.serving.WaitHTTP(t, "http", "/")
+	// A stopping agent saves its state. Killed before that, it may fail a young allocation.
+	s.node.StopAgent()
+	s.node.StartAgent(t)
+	s.baseline = s.node.Inventory(t)
+	stopAsking := keepAsking(t, "http://"+s.serving.Addr(t, "http"))
+
+	// Growth shows only in a driver that lives long, so the second half spares it.
+	s.liveUntil(pods/2, []fault{killDriver, killAgent, killShim, killPause})
+	s.node.StopAgent()
+	s.node.StartAgent(t)
+	driver, gentle := s.node.PID(t, driverCommand), []fault{killShim, killPause}
+	s.liveUntil(max(pods*6/10, s.lives+1), gentle)
+	before, from := s.usage(), s.lives
+	s.liveUntil(max(pods, s.lives+1), gentle)
+	s.wantFlat(before, s.lives-from)
+	if s.node.PID(t, driverCommand) != driver {
+		t.Error("the driver died of its own")
+	}
+
+	t.Logf("%d lives, %d allocations refused by Nomad, kills %v, %d requests", s.lives, s.refused, s.kills, stopAsking())
+	if state := s.serving.Info(t).TaskStates["web"]; state.State != "running" || state.Restarts > 0 {
+		t.Errorf("the serving task is %s after %d restarts", state.State, state.Restarts)
+	}
+}
+
+func setting(t *testing.T, name string, fallback int) int {
+	t.Helper()
+	text := os.Getenv(name)
+	if text == "" {
+		return fallback
+	}
+	value, err := strconv.Atoi(text)
+	if err != nil || value < 1 {
+		t.Fatalf("%s is %q: want a positive number", name, text)
+	}
+	return value
+}
+
+// webPod is a job of count pods. In mode "host", each makes its own network.
+func webPod(mode, share string, count int) string {
+	group := cluster.Group{
+		Meta: map[string]string{"podns_share": share},
+		HCL: fmt.Sprintf(`count = %d
+			network {
+				mode = %q
+				port "http" { to = 80 }
+			}
+			restart {
+				attempts = 20
+				interval = "1h"
+			}`, count, mode),
+		Tasks: []cluster.Task{
+			{Name: "web", Script: "echo $NOMAD_ALLOC_ID >/local/index.html; exec busybox httpd -f -h /local"},
+			{Name: "side", Script: "exec sleep 100000"},
+		},
+	}
+	if mode == "host" {
+		group.Tasks[0].Config = "network_mode = \"pod\"\nports = [\"http\"]"
+	}
+	return group.Job()
+}
+
+// liveUntil runs waves until there have been that many lives, and wants nothing left.
+func (s *soak) liveUntil(lives int, faults []fault) {
+	deck := deck{random: s.random, faults: faults}
+	for barren := 0; s.lives < lives; {
+		before := s.lives
+		s.wave(&deck)
+		if barren++; s.lives > before {
+			barren = 0
+		} else if barren == 10 {
+			s.Fatal("Nomad refuses every allocation")
+		}
+	}
+	testenv.Eventually(s, func() error {
+		_ = s.node.Cluster.API.Nodes().GC(s.node.ID, nil) // the inventory tells
+		if left := s.node.Inventory(s).Without(s.baseline); len(left) > 0 {
+			return fmt.Errorf("left after %d lives: %q", s.lives, left)
+		}
+		return nil
+	})
+}
+
+// wave has a fault strike while its pods start, another while they run, and a third
+// while they stop.
+func (s *soak) wave(faults *deck) {
+	var jobs []*cluster.Job
+	for _, mode := range []string{"cni/podns", "host"} {
+		share := []string{"all", "all", "ipc,uts", "none"}[s.random.IntN(4)]
+		jobs = append(jobs, s.node.Cluster.Submit(s, s.node.Parse(s, webPod(mode, share, waveSize/2))))
+	}
+	var allocs []*cluster.Alloc
+	for _, job := range jobs {
+		allocs = append(allocs, job.Allocs(s, waveSize/2)...)
+	}
+	s.strike(faults.draw())
+	s.countAnswering(allocs)
+	s.strike(faults.draw())
+	answering := s.countAnswering(allocs)
+
+	for _, job := range jobs {
+		if _, _, err := s.node.Cluster.API.Jobs().Deregister(job.ID, false, nil); err != nil {
+			s.Fatal(err)
+		}
+	}
+	s.strike(faults.draw())
+	for _, alloc := range allocs {
+		if !stillborn(alloc.Info(s)) {
+			alloc.WaitDone(s)
+		}
+	}
+	s.lives, s.refused = s.lives+answering, s.refused+len(allocs)-answering
+}
+
+// countAnswering waits until each pod answers, unless Nomad has refused it.
+func (s *soak) countAnswering(allocs []*cluster.Alloc) (count int) {
+	for _, alloc := range allocs {
+		url := "http://" + alloc.Addr(s, "http")
+		alloc.Wait(s, func(info *api.Allocation) error {
+			if stillborn(info) || setupFailed(info) {
+				return nil
+			}
+			for _, state := range info.TaskStates {
+				if state.State != "running" {
+					return errors.New("a task is not running")
+				}
+			}
+			body, err := cluster.Get(url)
+			if err != nil {
+				return err
+			}
+			if body != alloc.ID+"\n" {
+				s.Fatalf("the port of %s reaches %s", alloc.ID, body)
+			}
+			count++
+			return nil
+		})
+	}
+	return count
+}
+
+// stillborn is an allocation that came while Nomad still held a dead driver.
+func stillborn(info *api.Allocation) bool {
+	web := info.TaskStates["web"]
+	return info.ClientStatus == api.AllocClientStatusFailed && web != nil && len(web.Events) == 0
+}
+
+// setupFailed is an allocation whose network Nomad could not set up, or had not saved
+// when it was killed. It tries only once.
+func setupFailed(info *api.Allocation) bool {
+	for _, state := range info.TaskStates {
+		for _, event := range state.Events {
+			if event.Type == api.TaskSetupFailure && (strings.Contains(event.DisplayMessage, "plugin is shut down") ||
+				strings.Contains(event.DisplayMessage, "code = Unavailable") || strings.Contains(event.DisplayMessage, "not found in state")) {
+				return true
+			}
+		}
+	}
+	return false
+}
