@@ -112,6 +112,7 @@ func (p *pod) checkTask(s *subject, t *task) {
 	for _, notice := range plan.Notices {
 		s.notef(command.Warn, "%s", notice)
 	}
+	s.checkCommand(&plan.Task)
 	p.checkSiblings(s, plannedTask{t, plan})
 }
 

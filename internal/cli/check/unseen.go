@@ -2,11 +2,14 @@ package check
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
 	"podns/driver/config"
 	"podns/internal/cli/command"
+	"podns/sandbox"
+	"podns/sandbox/rootfs"
 )
 
 // This file checks what a job may say that never reaches a driver, or that a driver cannot tell is a mistake.
@@ -44,7 +47,27 @@ func (p *pod) checkMounts(s *subject, t *task, keys *config.Task) {
 	}
 }
 
+// checkCommand only warns, since an artifact or a template may put a program anywhere.
+func (s *subject) checkCommand(spec *sandbox.TaskSpec) {
+	if spec.Root.Host == nil || !path.IsAbs(spec.Args[0]) {
+		return
+	}
+	visible := slices.Clone(spec.Root.Host.Paths)
+	for _, m := range spec.Mounts {
+		visible = append(visible, path.Join("/", m.Destination))
+	}
+	if program := path.Clean(spec.Args[0]); !rootfs.Covers(visible, program) {
+		s.notef(command.Warn, "the task does not see the host's %s: add its directory to the plugin's host_root, or mount it", program)
+	}
+}
+
 func (p *pod) checkNetwork(s *subject) {
+	uses := func(driver string) bool {
+		return slices.ContainsFunc(p.tasks(), func(t task) bool { return t.Driver == driver })
+	}
+	if p.node.CreateNetwork && p.group.network().isolated() && uses(podns) && uses(docker) {
+		s.notef(command.Fail, "with create_network, podns and docker both insist on making the group's network: move all of its docker tasks, or turn create_network off")
+	}
 	if p.group.network().Hostname == "" {
 		return
 	}

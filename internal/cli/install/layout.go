@@ -54,11 +54,12 @@ func layout(a *agent.Agent) ([]file, error) {
 		{cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), binary, 0o755},
 		{cmp.Or(FindConflist(a), filepath.Join(a.CNIConfigDir, "podns.conflist")), []byte(builtin.Conflist + "\n"), 0o644},
 	}
-	if a.PluginFile != "" {
-		return append(files, file{a.PluginFile, []byte(pluginBlock), 0o644}), nil
+	// An operator's own block may stand beside the one that an earlier install wrote.
+	if own := filepath.Join(configDir(a), blockName); configDir(a) != "" && own != a.PluginFile && (a.PluginFile == "" || !canAddBlock(a)) {
+		files = append(files, file{own, []byte(pluginBlock), 0o644})
 	}
-	if dir := configDir(a); dir != "" {
-		files = append(files, file{filepath.Join(dir, blockName), []byte(pluginBlock), 0o644})
+	if a.PluginFile != "" {
+		files = append(files, file{a.PluginFile, []byte(pluginBlock), 0o644})
 	}
 	return files, nil
 }
