@@ -1,0 +1,117 @@
+//go:build e2e
+
+package cli
+
+import (
+	"os"
+	"slices"
+	"testing"
+
+	"podns/test/cluster"
+)
+
+type installReport struct {
+	Changed bool
+	Steps   []struct{ Action, Path string }
+}
+
+func wantActions(t *testing.T, o outcome, want ...string) {
+	t.Helper()
+	var got []string
+	for _, step := range decode[installReport](t, o.want(t, 0)).Steps {
+		got = append(got, step.Action)
+	}
+	if !slices.Equal(got, want) {
+		t.Fatalf("got the steps %q, want %q:\n%s", got, want, o.Stdout)
+	}
+}
+
+func TestInstallUpgradeUninstall(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{
+		NoPodns: true, NoCNI: true,
+		Agent: `plugin_dir = "/opt/my plugins"`,
+		Files: map[string]string{cluster.ConfigDir + "/z.json": `{"client": {"cni_path": "/opt/net/bin:/opt/cni/bin", "cni_config_dir": "/opt/net/conf"}}`},
+	})
+	const block = cluster.ConfigDir + "/podns.hcl"
+	paths := []string{"/opt/my plugins/podns", "/opt/net/bin/podns", "/opt/net/conf/podns.conflist", block}
+	present := func() (found []string) {
+		for _, path := range paths {
+			if _, err := os.Stat(node.Path(path)); err == nil {
+				found = append(found, path)
+			}
+		}
+		return found
+	}
+
+	podns(t, node, "doctor").want(t, problems, `no plugin "podns" block: run "podns install"`, "has no executable podns")
+	podns(t, node, "install", "--dry-run").want(t, 0, paths...)
+	if found := present(); len(found) > 0 {
+		t.Fatalf("a dry run made %q", found)
+	}
+	wantActions(t, podns(t, node, "install", "--json"), "create", "create", "create", "create")
+	wantActions(t, podns(t, node, "install", "--json"), "unchanged", "unchanged", "unchanged", "unchanged")
+	podns(t, node, "doctor").want(t, problems, "the agent has not started /opt/my plugins/podns: restart Nomad")
+
+	restart(t, node)
+	alloc := node.Run(t, webPod("cni/podns"))
+	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+	server := node.PID(t, "busybox httpd")
+	podns(t, node, "doctor").want(t, 0, "0 problems", `cannot use mode "bridge"`)
+
+	// Another build arrives under the running pod, after the operator has edited the block.
+	const edited = "plugin \"podns\" {\r\n  config { share = [\"ipc\"] } # ours\r\n}\r\n"
+	node.WriteFile(t, block, edited)
+	next := os.Getenv("PODNS_FAILPOINTS_BINARY")
+	wantActions(t, run(t, node.Command(next, "install", "--json")), "replace", "replace", "unchanged", "keep")
+	run(t, node.Command(next, "doctor")).want(t, 0, "still runs the driver")
+	restart(t, node)
+	wantContains(t, alloc.Sh(t, "web", "cat /local/index.html"), "hello")
+	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+	if now := node.PID(t, "busybox httpd"); now != server {
+		t.Errorf("the upgrade replaced process %d with %d", server, now)
+	}
+
+	podns(t, node, "uninstall").want(t, failed, "still has 1 pod", "nomad node drain")
+	alloc.Job.Stop(t)
+	waitForPods(t, node, 0)
+	wantActions(t, podns(t, node, "uninstall", "--json"), "keep", "remove", "remove", "remove")
+	if text, _ := os.ReadFile(node.Path(block)); string(text) != edited || len(present()) != 1 {
+		t.Errorf("uninstall left %q, and the block %q", present(), text)
+	}
+	restart(t, node)
+}
+
+func TestInstallForAnAgentThatIsNotRunning(t *testing.T) {
+	node := onSharedNode(t)
+	node.WriteFile(t, "/opt/other/nomad.hcl", `data_dir = "/opt/other/data"
+		client {
+			cni_path       = "/opt/other/bin"
+			cni_config_dir = "/opt/other/net"
+		}`)
+	// With only a file to read, the agent would not see a new one.
+	podns(t, node, "install", "--config", "/opt/other/nomad.hcl").want(t, failed, "/opt/other/data/plugins/podns", `plugin "podns" {}`)
+
+	node.WriteFile(t, "/opt/other/drivers.json", `{"plugin": [{"podns": {"config": {"share": ["pid"]}}}]}`)
+	podns(t, node, "install", "--config", "/opt/other").want(t, 0, "keep       /opt/other/drivers.json", "Nothing to change")
+
+	// Of two blocks, only the one that install wrote is its to remove.
+	node.Sh(t, "mv /opt/other/drivers.json /opt/other/drivers.off")
+	wantActions(t, podns(t, node, "install", "--json", "--config", "/opt/other"), "unchanged", "unchanged", "unchanged", "create")
+	node.Sh(t, "mv /opt/other/drivers.off /opt/other/drivers.json")
+	wantActions(t, podns(t, node, "uninstall", "--json", "--force", "--config", "/opt/other"), "keep", "remove", "remove", "remove", "remove")
+
+	node.WriteFile(t, "/opt/other/broken.hcl", "client {\n")
+	podns(t, node, "install", "--config", "/opt/other").want(t, failed, "/opt/other/broken.hcl")
+}
+
+// Root writes and executes files where an agent's configuration says.
+func TestOnlyRootsNomadCountsAsTheAgent(t *testing.T) {
+	node := onSharedNode(t)
+	node.WriteFile(t, "/opt/impostor/agent", "while sleep 1; do :; done\n")
+	node.WriteFile(t, "/opt/impostor/client.hcl", `data_dir = "/opt/impostor/data"`+"\nclient { enabled = true }")
+	node.Sh(t, "cp /bin/sh /opt/impostor/nomad")
+	node.Start(t, "setpriv", "--reuid=65534", "env", "-C", "/opt/impostor", "./nomad", "agent", "-config", "client.hcl")
+	node.PID(t, "./nomad agent")
+	podns(t, node, "install", "--dry-run").want(t, 0, "unchanged  "+installed)
+}
