@@ -66,6 +66,7 @@ func TestCheck(t *testing.T) {
 		"docker.sock": {group(task("t", "docker", image+`volumes = ["/var/run/docker.sock:/s"]`)), problems, []string{"mounts docker.sock"}},
 		"hostname":    {group("network {\nmode = \"bridge\"\nhostname = \"db\"\n}\n" + task("t", "docker", image)), problems, []string{`podns_hostname = "db"`}},
 		"bad HCL":     {`job "j" {`, failed, []string{"Unclosed"}},
+		"no name":     {`{"ID": "j", "TaskGroups": [{"Tasks": []}]}`, failed, []string{"give every group a name"}},
 		"empty":       {"", failed, nil},
 		"from Windows": {
 			"\ufeff" + strings.ReplaceAll(group(bridge+task("t", "podns", image)), "\n", "\r\n"), 0, []string{"is valid"},

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -63,6 +64,11 @@ func (l *loader) load(ctx context.Context, source string) (j *job, err error) {
 	}
 	if j == nil || len(j.TaskGroups) == 0 {
 		return nil, errors.New("this is not a job with groups: give a job file, or the JSON of \"nomad job run -output\"")
+	}
+	for _, g := range j.TaskGroups {
+		if g.Name == "" || slices.ContainsFunc(g.Tasks, func(t task) bool { return t.Name == "" || t.Driver == "" }) {
+			return nil, errors.New("give every group a name, and every task a name and a driver")
+		}
 	}
 	j.ID, j.Namespace = cmp.Or(j.ID, j.Name), cmp.Or(j.Namespace, namespace)
 	return j, nil

@@ -97,7 +97,7 @@ func (p *pod) checkConnect(s *subject) {
 	}
 }
 
-// sidecarTask restates Nomad's own config for Envoy, since naming another driver discards it.
+// sidecarTask restates Nomad's own task for Envoy, since any such block discards most of it.
 func (p *pod) sidecarTask(s service) string {
 	image, user, network := "sidecar_image", "", ""
 	if sidecar := s.Connect.SidecarService; sidecar == nil {
@@ -119,5 +119,14 @@ func (p *pod) sidecarTask(s service) string {
       "--disable-hot-restart",
     ]%s
   }
+  resources {
+    cpu    = 250
+    memory = 128
+  }
+  logs {
+    max_files     = 2
+    max_file_size = 2
+  }
+  shutdown_delay = "5s"
 }`, user, image, network)
 }
