@@ -114,9 +114,8 @@ func (p *pod) load() error {
 // resumeTasks watches the tasks that were started and removes the others. damage
 // says, by key, why a task's record could not be read.
 func (p *pod) resumeTasks(damage map[string]error) {
-	everStarted := false
+	interrupted := false
 	for key, t := range p.tasks {
-		everStarted = everStarted || !t.record.Started.IsZero()
 		switch {
 		case p.stale() != "":
 			p.lose(t, p.stale())
@@ -128,17 +127,25 @@ func (p *pod) resumeTasks(damage map[string]error) {
 			t.watch()
 			continue
 		}
-		t.unwanted = true
+		t.unwanted, interrupted = true, true
 	}
-	// A shim whose spawning was interrupted may still be in the agent's cgroup.
-	quit := len(p.tasks) > 0 && !everStarted
-	err := p.removeUnwanted()
-	if quit {
-		err = errors.Join(err, p.shim.Quit())
-	}
-	if err != nil {
+	if err := p.removeUnwanted(); err != nil {
 		p.m.Log.Warn("remove tasks; will try again", "pod", p.id, "error", err)
 		p.m.collector.retry(p.id, firstRetry)
+	} else if interrupted {
+		p.rehomeShim()
+	}
+}
+
+// rehomeShim finishes a spawn that left the shim in the agent's cgroup. The shim must
+// have answered a call, or the kernel would name its spawner instead.
+func (p *pod) rehomeShim() {
+	pid, err := p.shim.Pid()
+	if err == nil {
+		err = joinShimCgroup(pid)
+	}
+	if err != nil && !errors.Is(err, shim.ErrGone) {
+		p.m.Log.Warn("move the shim out of the agent's cgroup", "pod", p.id, "error", err)
 	}
 }
 
