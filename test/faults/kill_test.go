@@ -37,7 +37,7 @@ func TestKilledDriverOrAgentLeavesTasksUntouched(t *testing.T) {
 // would, and returns a script that lists its processes.
 func (n *node) unit(t *testing.T) (list string) {
 	t.Helper()
-	const hierarchies = `$(dirname $(ls /sys/fs/cgroup/cgroup.procs /sys/fs/cgroup/*/release_agent /sys/fs/cgroup/unified/cgroup.procs 2>/dev/null) | grep -v cpuset)`
+	const hierarchies = `$(dirname $(ls /sys/fs/cgroup/cgroup.procs 2>/dev/null || ls /sys/fs/cgroup/*/cgroup.procs) | grep -v cpuset)`
 	n.Sh(t, fmt.Sprintf(`for root in %s; do
 		mkdir -p $root/unit
 		for pid in %d %d; do echo $pid >$root/unit/cgroup.procs; done
