@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/nofollow"
@@ -43,6 +44,24 @@ func (im *Image) mount(root string) error {
 	options := "volatile,index=off,upperdir=" + escape(upper) + ",workdir=" + escape(work) + ",lowerdir=" + strings.Join(lower, ":")
 	if err := unix.Mount("overlay", root, "overlay", 0, options); err != nil {
 		return fmt.Errorf("mount the image: %w: the kernel needs overlayfs, and data_dir a filesystem that can hold its upper layer, such as ext4 or xfs", err)
+	}
+	return clearEtc(root)
+}
+
+// clearEtc removes links and directories from where every task has a file mounted, as
+// docker does: a link may lead where nothing can be. No task can race with this yet.
+func clearEtc(root string) error {
+	etc, err := securejoin.SecureJoin(root, "etc")
+	if err != nil {
+		return fmt.Errorf("the image's /etc: %w", err)
+	}
+	for _, name := range []string{"hostname", "hosts", "resolv.conf"} {
+		path := filepath.Join(etc, name)
+		if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+			if err := os.RemoveAll(path); err != nil {
+				return fmt.Errorf("replace the image's /etc/%s: %w", name, err)
+			}
+		}
 	}
 	return nil
 }
