@@ -166,6 +166,19 @@ func (t *translation) mount(m config.Mount) error {
 	}
 }
 
+// unmounted returns those of an image's volumes at which the task mounts nothing.
+// Docker ignores the others, which may not even be directories.
+func (p *Plan) unmounted(volumes []string) (kept []string) {
+	for _, volume := range volumes {
+		volume = path.Join("/", volume)
+		if volume != "/" && !slices.ContainsFunc(p.Task.Mounts, func(m specs.Mount) bool { return path.Join("/", m.Destination) == volume }) {
+			kept = append(kept, volume)
+		}
+	}
+	slices.Sort(kept)
+	return slices.Compact(kept)
+}
+
 func (t *translation) tmpfs(m config.Mount) error {
 	size, mode := m.TmpfsOptions.Size, m.TmpfsOptions.Mode
 	if m.Source != "" || size < 0 || mode < 0 || mode > 0o7777 {

@@ -173,7 +173,7 @@ func (p *Plan) UseImage(im *image.Image) (err error) {
 		return fmt.Errorf("STOPSIGNAL of image %q: %w", im.Ref, err)
 	}
 	root := p.Task.Root.Image
-	root.Layers, root.Volumes = im.Layers, append(root.Volumes, im.Config.Volumes...)
+	root.Layers, root.Volumes = im.Layers, p.unmounted(slices.Concat(root.Volumes, im.Config.Volumes))
 	p.Task.WorkDir = path.Join("/", cmp.Or(p.Task.WorkDir, im.Config.WorkingDir))
 	p.Task.User.Name = cmp.Or(p.Task.User.Name, im.Config.User)
 	p.finishEnv(im.Config.Env)
@@ -187,12 +187,7 @@ func (p *Plan) checkPID1(im *image.Image) error {
 	}
 	const remedy = `must be PID 1, and this pod shares pids: set pid_mode = "private" in the task`
 	command := p.Task.Args[0]
-	hasS6 := slices.ContainsFunc(im.Layers, func(layer string) bool {
-		return slices.ContainsFunc([]string{"package/admin/s6-overlay", "etc/s6-overlay", "etc/s6", "command/s6-overlay-suexec"}, func(marker string) bool {
-			_, err := os.Lstat(filepath.Join(layer, marker))
-			return err == nil
-		})
-	})
+	hasS6 := slices.ContainsFunc(im.Layers, holdsS6)
 	switch base := path.Base(command); {
 	case base == "systemd" || command == "/sbin/init" || command == "/usr/sbin/init":
 		return errors.New(command + " " + remedy)
@@ -202,6 +197,18 @@ func (p *Plan) checkPID1(im *image.Image) error {
 		p.noticef("If this image starts s6 or another init system: that %s", remedy)
 	}
 	return nil
+}
+
+func holdsS6(layer string) bool {
+	root, err := os.OpenRoot(layer) // whose links must not lead to the host
+	if err != nil {
+		return false
+	}
+	defer root.Close()
+	return slices.ContainsFunc([]string{"package/admin/s6-overlay", "etc/s6-overlay", "etc/s6", "command/s6-overlay-suexec"}, func(marker string) bool {
+		_, err := root.Lstat(marker)
+		return err == nil
+	})
 }
 
 func (t *translation) logs() {
