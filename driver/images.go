@@ -2,6 +2,7 @@ package driver
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -49,7 +50,7 @@ func (i *images) acquire(ctx context.Context, holder string, pull *translate.Pul
 	if err != nil || report.began() {
 		i.node.metrics.pulled(err)
 	}
-	if err != nil && ctx.Err() != nil {
+	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		err = fmt.Errorf("%w: if the pull needs longer than %v, raise image_pull_timeout", err, pull.Timeout)
 	}
 	return im, err
