@@ -3,7 +3,10 @@
 package network
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -57,7 +60,7 @@ func TestFailedOrHungPluginLeavesNothing(t *testing.T) {
 	waitUndone := func(allocs ...*cluster.Alloc) {
 		t.Helper()
 		for _, alloc := range allocs {
-			alloc.WaitDone(t)
+			waitNamespaceGone(t, alloc)
 		}
 		node.WaitClean(t, baseline)
 		waitNoLeases(t, node)
@@ -91,8 +94,29 @@ func TestFailedOrHungPluginLeavesNothing(t *testing.T) {
 	waitUndone(allocs...)
 
 	// A chain that worked is undone only after Nomad has deleted eth0.
-	serve(t, node, web("bridge")).Job.Stop(t)
+	alloc := serve(t, node, web("bridge"))
+	alloc.Job.Stop(t)
+	waitNamespaceGone(t, alloc)
 	node.WaitClean(t, baseline)
+}
+
+// waitNamespaceGone waits until an allocation is over and Nomad has removed the
+// namespace that it made. An old Nomad, such as 1.7, keeps a new one open for a while
+// and so cannot unmount that of a short-lived allocation; then this does.
+func waitNamespaceGone(t *testing.T, alloc *cluster.Alloc) {
+	t.Helper()
+	alloc.WaitDone(t)
+	node, path := alloc.Node, "/run/netns/"+alloc.ID
+	testenv.Eventually(t, func() error {
+		if _, err := os.Lstat(node.Path(path)); errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		if !strings.Contains(node.AgentLog(t), path+": device or resource busy") {
+			return fmt.Errorf("%s is still there", path)
+		}
+		node.Sh(t, "ip netns delete "+alloc.ID)
+		return nil
+	})
 }
 
 func TestJobNameSetsNoCNIArgument(t *testing.T) {
