@@ -162,7 +162,7 @@ func (t *translation) mount(m config.Mount) error {
 		t.Task.Root.Image.Volumes = append(t.Task.Root.Image.Volumes, m.Target)
 		return nil
 	default:
-		return errors.New(`Docker Engine's volumes are not supported: use a Nomad host or CSI volume with volume_mount, or type = "bind" or "tmpfs"`) //nolint:revive,staticcheck // a name
+		return errors.New(`Docker Engine's volumes are not supported: use a Nomad host or CSI volume with volume_mount, or type = "bind" or "tmpfs"`) //nolint:staticcheck // a name
 	}
 }
 
