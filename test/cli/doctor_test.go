@@ -74,12 +74,16 @@ func TestDoctorNamesWhatIsBroken(t *testing.T) {
 	}
 	healthy()
 
+	// In a mount namespace of doctor's own, so that the node keeps its cgroups.
+	run(t, node.Command("unshare", "--mount", "sh", "-c", "mount -t tmpfs none /sys/fs/cgroup && "+installed+" doctor")).want(t, problems, "has no memory controller")
+
 	// The driver would repair the rest.
 	node.StopAgent()
 	wantFinding(t, node, finding{"agent", "fail", "no Nomad agent is running"})
 	node.Sh(t, "sysctl -w net.ipv4.ip_forward=0")
 	wantFinding(t, node, finding{"network", "fail", "ip_forward"})
 	node.Sh(t, fmt.Sprint("kill -9 ", node.PID(t, "podns-shim")))
+	wantFinding(t, node, finding{"leftovers", "warn", "has lost its shim"})
 	node.Sh(t, "mv "+cluster.NomadDir+"/alloc/"+alloc.ID+" /opt/nomad/moved")
 	wantFinding(t, node, finding{"leftovers", "warn", alloc.ID + ` of job "` + alloc.Job.ID + `" is over`})
 	node.Sh(t, "mv /opt/nomad/moved "+cluster.NomadDir+"/alloc/"+alloc.ID)
@@ -127,7 +131,7 @@ func TestTwoClientsSharingConsulAreNamed(t *testing.T) {
 	wantFinding(t, second, finding{"consul", "fail", both})
 	testenv.Eventually(t, func() error {
 		for line := range strings.Lines(second.AgentLog(t)) {
-			if strings.Contains(line, "[WARN]") && strings.Contains(line, both) {
+			if strings.Contains(line, "[WARN]") && strings.Contains(line, "driver=podns") && strings.Contains(line, both) {
 				return nil
 			}
 		}
