@@ -2,8 +2,7 @@
 // a node and its jobs, and look into pods and images.
 //
 // The same binary starts every task, so nothing here or below may do work at
-// package initialisation, nor set one of cobra's templates, which would keep the
-// linker from dropping unused methods.
+// package initialisation.
 package cli
 
 import (
