@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,8 +19,13 @@ func Unmarshal[T any](data []byte, into *T) error {
 	if len(data) == 0 {
 		return nil
 	}
+	// The decoder allocates whatever a length claims, so first see that it is all there.
 	var tree map[string]any
-	if err := msgpack.Unmarshal(data, &tree); err != nil {
+	err := msgpack.NewDecoder(bytes.NewReader(data)).Skip()
+	if err == nil {
+		err = msgpack.Unmarshal(data, &tree)
+	}
+	if err != nil {
 		return fmt.Errorf("decode config: %w", err)
 	}
 	return Decode(tree, into)

@@ -122,6 +122,7 @@ func FuzzUnmarshal(f *testing.F) {
 	for _, b := range refused {
 		f.Add(encode(f, b))
 	}
+	f.Add([]byte("\x81\xa4args\xdd\xff\xff\xff\xff")) // a list that claims four billion items
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var first, second sample
 		if Unmarshal(data, &first) == nil && (Unmarshal(data, &second) != nil || !reflect.DeepEqual(first, second) || first.Untagged != "") {
