@@ -69,6 +69,7 @@ func TestKilledShimOrPauseRestartsThePodInItsNamespaces(t *testing.T) {
 		n := newNode(t, config)
 		alloc := n.serve(t, webPod("cni/podns"))
 		const identity = "hostname -i; cat /dev/shm/note; readlink /proc/self/ns/net /proc/self/ns/ipc"
+		waitManaged(t, alloc)
 		before := alloc.Sh(t, "side", "echo kept >/dev/shm/note; "+identity)
 
 		n.signal(t, "KILL", n.PID(t, pauseCommand))
@@ -202,6 +203,7 @@ func TestTasksDoNotInheritTheAgentsOOMScore(t *testing.T) {
 		Script: "until [ -e /local/go ]; do sleep 0.05; done; exec tail /dev/zero",
 		HCL:    "resources { memory = 32 }",
 	}}}.Job()).WaitRunning(t)
+	waitManaged(t, alloc)
 	task := n.Sh(t, fmt.Sprintf("cat /proc/%d/oom_score_adj", n.PID(t, "/bin/sh -c until")))
 	if session := alloc.Sh(t, "hog", "cat /proc/self/oom_score_adj"); task != "0" || session != "0" {
 		t.Errorf("the task has %s and an exec session %s, want 0", task, session)

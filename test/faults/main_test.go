@@ -225,6 +225,7 @@ func wantBack(t *testing.T, alloc *cluster.Alloc, kind, cause string) {
 		})
 	}
 	alloc.WaitHTTP(t, "http", "/")
+	waitManaged(t, alloc)
 	// With pids shared too, "side" sees the server only if the pod is whole.
 	alloc.Sh(t, "side", "busybox wget -qO- http://127.0.0.1/; pgrep -f '^"+webCommand+"'")
 }
@@ -235,7 +236,26 @@ func (n *node) stop(t *testing.T, allocs ...*cluster.Alloc) {
 	for _, alloc := range allocs {
 		alloc.Job.Stop(t)
 	}
-	n.WaitClean(t, n.baseline)
+	n.waitClean(t, allocs)
+}
+
+// waitClean finishes for an old Nomad, which fails to unmount a young namespace
+// because it still has the file open itself.
+func (n *node) waitClean(t *testing.T, allocs []*cluster.Alloc) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		for line := range strings.Lines(n.AgentLog(t)) {
+			for _, alloc := range allocs {
+				if path := "/run/netns/" + alloc.ID; strings.Contains(line, "failed to unmount NS") && strings.Contains(line, path) {
+					n.Sh(t, "umount -l "+path+" 2>/dev/null || true; rm -f "+path)
+				}
+			}
+		}
+		if left := n.Inventory(t).Without(n.baseline); len(left) > 0 {
+			return fmt.Errorf("left on %s:\n%s", n.Name, strings.Join(left, "\n"))
+		}
+		return nil
+	})
 }
 
 // stopAndCollect is stop for when Nomad will not say that the allocations are over,

@@ -25,7 +25,9 @@ func TestPodsComeBackAfterAReboot(t *testing.T) {
 
 		n.StopAgent()
 		n.Cluster.Nomad(t, "job", "stop", "-detach", stopped.Job.ID)
-		n.Reboot(t)
+		n.RebootWithoutAgent(t)
+		n.skipPids(t, 10000)
+		n.StartAgent(t)
 		for _, alloc := range allocs {
 			wantBack(t, alloc, api.TaskDriverMessage, "Starting afresh: the node has rebooted")
 		}
@@ -33,13 +35,21 @@ func TestPodsComeBackAfterAReboot(t *testing.T) {
 	})
 }
 
-// strangerScript starts a process with the pid in $0, which works while nothing else forks.
-// It leaves the counter far from the pids that are wanted.
+// skipPids has the node's next processes numbered from first. An old Nomad kills
+// whatever has the pid that it saved for a plugin or a logmon, be it the new driver.
+func (n *node) skipPids(t *testing.T, first int) {
+	t.Helper()
+	n.Sh(t, fmt.Sprintf("echo %d >/proc/sys/kernel/ns_last_pid", first))
+}
+
+// strangerScript starts a process with the pid in $0, which works while nothing else
+// forks, and then goes on numbering where it was.
 const strangerScript = `
+last=$(cat /proc/sys/kernel/ns_last_pid)
 for try in $(seq 100); do
 	echo $(($0 - 1)) >/proc/sys/kernel/ns_last_pid
 	sleep 5000 >/dev/null 2>&1 &
-	[ $! != $0 ] || exec echo 20000 >/proc/sys/kernel/ns_last_pid
+	[ $! != $0 ] || exec echo $last >/proc/sys/kernel/ns_last_pid
 	kill $!
 done
 exit 1`
@@ -48,7 +58,7 @@ func TestStrangersWithThePodsPidsAreLeftAlone(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, cluster.NodeConfig{})
 	alloc := n.serve(t, webPod("host"))
-	for _, tc := range []struct {
+	for round, tc := range []struct {
 		vacate      func(pids []int)
 		kind, cause string
 	}{
@@ -65,7 +75,7 @@ func TestStrangersWithThePodsPidsAreLeftAlone(t *testing.T) {
 		pids := slices.Sorted(maps.Keys(n.podProcesses(t)))
 		n.StopAgent()
 		tc.vacate(pids)
-		n.Sh(t, "echo 20000 >/proc/sys/kernel/ns_last_pid")
+		n.skipPids(t, 10000*(round+1))
 		for _, pid := range pids {
 			if out, err := n.Command("sh", "-c", strangerScript, fmt.Sprint(pid)).CombinedOutput(); err != nil {
 				t.Fatalf("take pid %d: %v\n%s", pid, err, out)

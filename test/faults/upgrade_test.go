@@ -48,6 +48,7 @@ func TestCreateNetworkChangesUnderRunningPods(t *testing.T) {
 			n.Cluster.Nomad(t, "alloc", "restart", "-task", "web", alloc.ID)
 			alloc.WaitRestarted(t, "web", 1)
 			alloc.WaitHTTP(t, "http", "/")
+			waitManaged(t, alloc)
 			alloc.Sh(t, "side", "busybox wget -qO- http://127.0.0.1/")
 			n.stop(t, alloc)
 		})
