@@ -23,12 +23,15 @@ func wantError(t *testing.T, input string, err error, parts ...string) {
 	}
 }
 
+// padded is how a heredoc or a file's content arrives.
+func padded(text string) string { return "  " + text + "\r\n" }
+
 func TestSize(t *testing.T) {
 	for text, want := range map[string]int64{
 		"65536": 65536, "64k": 64 << 10, "256MiB": 256 << 20, "256mb": 256 << 20, "256M": 256 << 20, "256Mi": 256 << 20,
-		" 256 MB\n": 256 << 20, "1g": 1 << 30, "1Gi": 1 << 30, "1.5GB": 3 << 29, "2TiB": 2 << 40,
+		"256 MB": 256 << 20, "1g": 1 << 30, "1Gi": 1 << 30, "1.5GB": 3 << 29, "2TiB": 2 << 40,
 	} {
-		if got, err := Size(text); got != want || err != nil {
+		if got, err := Size(padded(text)); got != want || err != nil {
 			t.Errorf("Size(%q) = %d, %v, want %d", text, got, err, want)
 		}
 	}
@@ -39,8 +42,8 @@ func TestSize(t *testing.T) {
 }
 
 func TestDuration(t *testing.T) {
-	for text, want := range map[string]time.Duration{"0": 0, "90s": 90 * time.Second, " 1H30M ": 90 * time.Minute} {
-		if got, err := Duration(text); got != want || err != nil {
+	for text, want := range map[string]time.Duration{"0": 0, "90s": 90 * time.Second, "1H30M": 90 * time.Minute} {
+		if got, err := Duration(padded(text)); got != want || err != nil {
 			t.Errorf("Duration(%q) = %v, %v, want %v", text, got, err, want)
 		}
 	}
@@ -52,10 +55,10 @@ func TestDuration(t *testing.T) {
 
 func TestSignal(t *testing.T) {
 	for text, want := range map[string]unix.Signal{
-		"SIGTERM": unix.SIGTERM, "term": unix.SIGTERM, " sigquit\n": unix.SIGQUIT, "15": unix.SIGTERM, "SIGIOT": unix.SIGABRT,
+		"SIGTERM": unix.SIGTERM, "term": unix.SIGTERM, "sigquit": unix.SIGQUIT, "15": unix.SIGTERM, "SIGIOT": unix.SIGABRT,
 		"SIGWINCH": unix.SIGWINCH, "SIGRTMIN": 34, "SIGRTMIN+3": 37, "RTMAX-1": 63, "SIGRTMAX": 64, "37": 37,
 	} {
-		if got, err := Signal(text); got != want || err != nil {
+		if got, err := Signal(padded(text)); got != want || err != nil {
 			t.Errorf("Signal(%q) = %d, %v, want %d", text, got, err, want)
 		}
 	}

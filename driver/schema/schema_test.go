@@ -106,7 +106,7 @@ func TestMistakesNameTheKeyAndWhatIsWanted(t *testing.T) {
 			t.Errorf("%v: got %v, want %s", b, err, want)
 		}
 	}
-	if err := Decode(body{"on": 2, "count": "x", "nmae": ""}, &sample{}); err == nil || strings.Count(err.Error(), "\n") != 2 {
+	if err := Decode(body{"on": 2, "count": "x", "title": ""}, &sample{}); err == nil || strings.Count(err.Error(), "\n") != 2 {
 		t.Errorf("three mistakes are reported as %v", err)
 	}
 	unknownValue := []byte("\x81\xa4name\xd4\x00\x00")

@@ -214,7 +214,7 @@ func TestLogsAreReadOnlyByAnyName(t *testing.T) {
 func TestHostPathGrantCoversNothingElse(t *testing.T) {
 	node := onNode(t)
 	host := canary(t, node)
-	node.Sh(t, "mkdir -p /opt/granted /opt/granted-not /opt/shown/sub; mount -t tmpfs tmpfs /opt/shown/sub; ln -s "+host+" /opt/granted/link")
+	node.Sh(t, "mkdir -p /opt/granted /opt/granted-not /opt/shown/sub; mount -t tmpfs tmpfs /opt/shown/sub; ln -sfn "+host+" /opt/granted/link")
 	a := attempts{"touch /granted/x": "", "touch /shown/x": readOnly, "touch /shown/sub/x": readOnly}
 	a.check(t, runTrusted(t, node, alone(cluster.Task{User: "root", Script: a.script(), Config: `volumes = ["/opt/granted:/granted", "/opt/shown:/shown:ro"]`})))
 

@@ -73,10 +73,11 @@ func TestTokensAreWrittenNowhere(t *testing.T) {
 	readAll(t, node.Path(cluster.DataDir), places)
 	wantContains(t, places[node.Path("/run/podns/pods/"+running.ID+"/containers/main/state.json")], running.ID)
 
+	header, _, _ := strings.Cut(identity, ".") // which all of the cluster's identities share
 	for name, secret := range map[string]string{
 		"the driver's token": c.Token, "a template's secret": rendered, "the registry's password": password,
 		"the registry's login": base64.StdEncoding.EncodeToString([]byte("me:" + password)),
-		"an identity":          identity[:strings.Index(identity, ".")], // how every identity of the cluster begins
+		"an identity":          header,
 	} {
 		for place, text := range places {
 			if strings.Contains(text, secret) {
