@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"net"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -27,12 +29,25 @@ var (
 	killDriver = fault{"driver", func(s *soak, _ int) bool { return s.kill(s.node.PID(s, driverCommand)) }}
 	killAgent  = fault{"agent", func(s *soak, _ int) bool {
 		s.node.KillAgent()
-		s.node.StartAgent(s)
+		s.startAgent()
 		return true
 	}}
 	killShim  = fault{"shim", func(s *soak, luck int) bool { return s.killOne("podns-shim", luck) }}
 	killPause = fault{"pause", func(s *soak, luck int) bool { return s.killOne("podns-pause", luck) }}
 )
+
+// startAgent returns once Nomad has the serving pod's network again, which it asks
+// the driver for only once. The task's API socket opens after that.
+func (s *soak) startAgent() {
+	s.node.StartAgent(s)
+	testenv.Eventually(s, func() error {
+		conn, err := net.Dial("unix", s.serving.Path("web/secrets/api.sock"))
+		if err == nil {
+			conn.Close()
+		}
+		return err
+	})
+}
 
 // A deck deals every fault once before any comes again, so a short run has them all.
 type deck struct {

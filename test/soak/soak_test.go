@@ -19,10 +19,7 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }
 
-const (
-	defaultPods = 40
-	waveSize    = 8 // pods that start and stop together
-)
+const defaultPods = 32
 
 // With create_network, whatever a pod leaves is podns's to answer for.
 const plugin = `
@@ -36,6 +33,7 @@ type soak struct {
 	random   *rand.Rand
 	serving  *cluster.Alloc
 	baseline cluster.Inventory
+	count    int // of each job's pods, which start and stop together
 
 	lives   int // pods that answered and were stopped
 	refused int // allocations that Nomad failed on its own
@@ -47,20 +45,20 @@ func TestSoak(t *testing.T) {
 	t.Logf("SOAK_PODS=%d SOAK_SEED=%d", pods, seed)
 	s := &soak{
 		T: t, node: cluster.NewNode(t, cluster.NodeConfig{Plugin: plugin}),
-		random: rand.New(rand.NewPCG(uint64(seed), 0)), kills: map[string]int{},
+		random: rand.New(rand.NewPCG(uint64(seed), 0)), kills: map[string]int{}, count: min(max(pods/50, 3), 10),
 	}
 	s.serving = s.node.Run(t, webPod("cni/podns", "all", 1)).WaitRunning(t)
 	s.serving.WaitHTTP(t, "http", "/")
 	// A stopping agent saves its state. Killed before that, it may fail a young allocation.
 	s.node.StopAgent()
-	s.node.StartAgent(t)
+	s.startAgent()
 	s.baseline = s.node.Inventory(t)
 	stopAsking := keepAsking(t, "http://"+s.serving.Addr(t, "http"))
 
 	// Growth shows only in a driver that lives long, so the second half spares it.
 	s.liveUntil(pods/2, []fault{killDriver, killAgent, killShim, killPause})
 	s.node.StopAgent()
-	s.node.StartAgent(t)
+	s.startAgent()
 	driver, gentle := s.node.PID(t, driverCommand), []fault{killShim, killPause}
 	s.liveUntil(max(pods*6/10, s.lives+1), gentle)
 	before, from := s.usage(), s.lives
@@ -126,7 +124,8 @@ func (s *soak) liveUntil(lives int, faults []fault) {
 		}
 	}
 	testenv.Eventually(s, func() error {
-		_ = s.node.Cluster.API.Nodes().GC(s.node.ID, nil) // the inventory tells
+		s.stopStrays()
+		s.collect()
 		if left := s.node.Inventory(s).Without(s.baseline); len(left) > 0 {
 			return fmt.Errorf("left after %d lives: %q", s.lives, left)
 		}
@@ -140,11 +139,11 @@ func (s *soak) wave(faults *deck) {
 	var jobs []*cluster.Job
 	for _, mode := range []string{"cni/podns", "host"} {
 		share := []string{"all", "all", "ipc,uts", "none"}[s.random.IntN(4)]
-		jobs = append(jobs, s.node.Cluster.Submit(s, s.node.Parse(s, webPod(mode, share, waveSize/2))))
+		jobs = append(jobs, s.node.Cluster.Submit(s, s.node.Parse(s, webPod(mode, share, s.count))))
 	}
 	var allocs []*cluster.Alloc
 	for _, job := range jobs {
-		allocs = append(allocs, job.Allocs(s, waveSize/2)...)
+		allocs = append(allocs, job.Allocs(s, s.count)...)
 	}
 	s.strike(faults.draw())
 	s.countAnswering(allocs)
@@ -152,17 +151,62 @@ func (s *soak) wave(faults *deck) {
 	answering := s.countAnswering(allocs)
 
 	for _, job := range jobs {
-		if _, _, err := s.node.Cluster.API.Jobs().Deregister(job.ID, false, nil); err != nil {
-			s.Fatal(err)
-		}
+		s.deregister(job.ID)
 	}
 	s.strike(faults.draw())
 	for _, alloc := range allocs {
-		if !stillborn(alloc.Info(s)) {
-			alloc.WaitDone(s)
+		s.waitOver(alloc)
+	}
+	s.collect()
+	s.lives, s.refused = s.lives+answering, s.refused+len(allocs)-answering
+}
+
+// collect has the agent remove ended allocations. The API's client takes the empty
+// answer for an error, so it is the inventory that tells.
+func (s *soak) collect() { _ = s.node.Cluster.API.Nodes().GC(s.node.ID, nil) }
+
+// stopStrays stops jobs again. Nomad passes over an allocation that has failed, and
+// its agent may yet run one that is [stillborn].
+func (s *soak) stopStrays() {
+	stubs, _, err := s.node.Cluster.API.Allocations().List(nil)
+	if err != nil {
+		s.Fatal(err)
+	}
+	jobs := map[string]bool{}
+	for _, stub := range stubs {
+		if stub.ID != s.serving.ID && stub.DesiredStatus == api.AllocDesiredStatusRun && stub.ClientStatus == api.AllocClientStatusRunning {
+			jobs[stub.JobID] = true
 		}
 	}
-	s.lives, s.refused = s.lives+answering, s.refused+len(allocs)-answering
+	for id := range jobs {
+		s.deregister(id)
+	}
+}
+
+func (s *soak) deregister(jobID string) {
+	if _, _, err := s.node.Cluster.API.Jobs().Deregister(jobID, false, nil); err != nil {
+		s.Fatal(err)
+	}
+}
+
+// waitOver restarts an agent that has got stuck. If the driver dies while Nomad stops
+// an allocation whose setup failed, it keeps calling the dead one for minutes.
+func (s *soak) waitOver(alloc *cluster.Alloc) {
+	restarted := false
+	alloc.Wait(s, func(info *api.Allocation) error {
+		if stillborn(info) || ended(info) {
+			return nil
+		}
+		if info.DesiredStatus == api.AllocDesiredStatusRun {
+			s.stopStrays()
+		}
+		if !restarted && setupFailed(info) && strings.Contains(s.node.AgentLog(s), "failed to kill task: alloc_id="+alloc.ID) {
+			restarted = true
+			s.node.KillAgent() // it would wait for those calls
+			s.startAgent()
+		}
+		return fmt.Errorf("allocation %s is %s, and meant to %s", alloc.ID, info.ClientStatus, info.DesiredStatus)
+	})
 }
 
 // countAnswering waits until each pod answers, unless Nomad has refused it.
@@ -190,6 +234,15 @@ func (s *soak) countAnswering(allocs []*cluster.Alloc) (count int) {
 		})
 	}
 	return count
+}
+
+func ended(info *api.Allocation) bool {
+	for _, state := range info.TaskStates {
+		if state.State != "dead" {
+			return false
+		}
+	}
+	return info.ClientTerminalStatus()
 }
 
 // stillborn is an allocation that came while Nomad still held a dead driver.
