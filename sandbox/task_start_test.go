@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -80,7 +81,7 @@ func (b *bed) sh(task *sandbox.Task, script string) string {
 		b.tb.Fatal(err)
 	}
 	var out bytes.Buffer
-	if _, err := session.Wait(&out, &out); err != nil {
+	if _, err := session.Wait(&out, io.Discard); err != nil {
 		b.tb.Fatal(err)
 	}
 	return strings.TrimSpace(out.String())
