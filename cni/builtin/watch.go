@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"time"
 
@@ -116,6 +117,13 @@ func (b *bridge) repair(log func(string)) error {
 		return err
 	}
 	if fault := b.checkAll(leases); fault != nil {
+		if len(leases) == 0 && isNotFound(fault) {
+			if err := b.forget(); err != nil {
+				return err
+			}
+			log(fmt.Sprintf("forgot bridge %q, which has no pods and was deleted", b.name))
+			return nil
+		}
 		if err := b.setUp(b.setup.Settings); err != nil {
 			return err
 		}
@@ -127,4 +135,14 @@ func (b *bridge) repair(log func(string)) error {
 		log(fmt.Sprintf("let bridge %q through iptables' FORWARD chain", b.name))
 	}
 	return err
+}
+
+// forget leaves a deleted bridge's subnets to another. The next Add starts afresh.
+func (b *bridge) forget() error {
+	b.table.conn.AddTable(b.table.Table) // since deleting a missing one is an error
+	b.table.conn.DelTable(b.table.Table)
+	if err := b.table.commit(); err != nil {
+		return fmt.Errorf("delete nftables table %q: %w", b.table.Name, err)
+	}
+	return os.Remove(b.path("bridge.json"))
 }

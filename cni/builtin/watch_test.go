@@ -53,6 +53,24 @@ func TestWatchRestoresFlushedRules(t *testing.T) {
 	must(t, errors.Join(n.Diagnose()...))
 }
 
+func TestDeletedBridgeGivesWayToOneOfAnotherName(t *testing.T) {
+	freshHost(t)
+	old := New(dualStack())
+	addPod(t, old, "old")
+	must(t, old.Del("old"))
+	sh(t, "ip link del podns0")
+
+	renamed := dualStack()
+	renamed.Bridge = "pods1"
+	n := New(renamed)
+	wantLog(t, watch(t, n), `forgot bridge "podns0"`)
+	addPod(t, n, "web", both(8080, 80)...)
+	answers(t, hostNS, "127.0.0.1:8080", "web")
+	if left := sh(t, "ip link; nft list tables"); strings.Contains(left, "podns0") {
+		t.Errorf("the old bridge is still there:\n%s", left)
+	}
+}
+
 func TestForwardChainThatDrops(t *testing.T) {
 	for _, c := range []struct{ name, backend, drop string }{
 		{"nft policy", "nft", "-P FORWARD DROP"},
