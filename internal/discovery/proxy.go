@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"math/rand/v2"
 	"net"
@@ -31,6 +30,8 @@ const (
 	shunTime = 10 * time.Second
 	// acceptPause keeps a lasting failure, such as a lack of descriptors, from spinning.
 	acceptPause = 100 * time.Millisecond
+	// chunkSize is the most that one direction of a connection holds.
+	chunkSize = 64 << 10
 )
 
 // A proxy passes the connections of one upstream to its service's instances in turn.
@@ -93,7 +94,7 @@ func (x *proxy) serve(ctx context.Context, listener net.Listener) {
 		connections.Go(func() {
 			defer x.slots.Release(1)
 			if instance := x.connect(ctx); instance != nil {
-				relay(ctx, conn, instance)
+				relay(ctx, conn.(*net.TCPConn), instance.(*net.TCPConn))
 			} else {
 				reset(conn)
 			}
@@ -149,9 +150,8 @@ func (x *proxy) wouldLoop(target netip.AddrPort) bool {
 		slices.ContainsFunc(x.pod.config.Upstreams, func(u Upstream) bool { return u.Port == target.Port() })
 }
 
-// relay copies in both directions until both have ended, and closes the
-// connections. Between TCP connections, io.Copy splices in the kernel.
-func relay(ctx context.Context, a, b net.Conn) {
+// relay copies in both directions until both have ended, and closes the connections.
+func relay(ctx context.Context, a, b *net.TCPConn) {
 	defer a.Close()
 	defer b.Close()
 	abort := func() {
@@ -160,17 +160,57 @@ func relay(ctx context.Context, a, b net.Conn) {
 	}
 	defer context.AfterFunc(ctx, abort)()
 
-	pass := func(to, from net.Conn) {
-		if _, err := io.Copy(to, from); err != nil {
+	pass := func(to, from *net.TCPConn) {
+		if copyStream(to, from) != nil {
 			abort()
-		} else if tcp, ok := to.(*net.TCPConn); ok {
-			_ = tcp.CloseWrite() // if the peer has gone, the other direction ends too
+		} else {
+			_ = to.CloseWrite() // if the peer has gone, the other direction ends too
 		}
 	}
 	var back sync.WaitGroup
 	back.Go(func() { pass(a, b) })
 	pass(b, a)
 	back.Wait()
+}
+
+var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+
+// copyStream holds a buffer only while there is something in it.
+//
+// io.Copy would splice, through a pipe of 1 MiB that it keeps even while idle. With
+// 32 connections those reach fs.pipe-user-pages-soft, and from then on every root
+// process of the node that lacks CAP_SYS_RESOURCE gets pipes of 8 KiB.
+func copyStream(to, from *net.TCPConn) error {
+	raw, err := from.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var (
+		chunk   *[chunkSize]byte
+		n       int
+		readErr error
+	)
+	read := func(fd uintptr) (done bool) {
+		chunk = chunks.Get().(*[chunkSize]byte)
+		n, readErr = unix.Read(int(fd), chunk[:]) // it does not block, so no signal interrupts it
+		if errors.Is(readErr, unix.EAGAIN) {
+			chunks.Put(chunk)
+			return false
+		}
+		return true
+	}
+	for {
+		if err := raw.Read(read); err != nil {
+			return err
+		}
+		if n > 0 {
+			_, err = to.Write(chunk[:n])
+		}
+		chunks.Put(chunk)
+		if n <= 0 || err != nil {
+			return cmp.Or(readErr, err)
+		}
+	}
 }
 
 // reset closes a connection so that the peer sees a failure, not an orderly end.

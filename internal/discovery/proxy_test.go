@@ -1,10 +1,15 @@
 package discovery_test
 
 import (
+	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"podns/internal/discovery"
@@ -60,5 +65,47 @@ func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
 	must(t, old.(*net.TCPConn).CloseWrite())
 	if rest, err := io.ReadAll(old); err != nil || string(rest) != last {
 		t.Errorf("the old connection ended with %q, %v; want %q", rest, err, last)
+	}
+}
+
+// The pages of root's pipes have one soft limit, beyond which every root process
+// without CAP_SYS_RESOURCE, in any pod, gets pipes of 8 KiB.
+func TestUpstreamCarriesAllBytesAndHoldsNoPipes(t *testing.T) {
+	agent, socket := newNode(t)
+	p := startPod(t, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "echo", Port: 7}}})
+	agent.set("default", "echo", p.serveTCP(t, func(conn net.Conn) {
+		_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}) // without splicing
+	}))
+	echo := func(size int) error {
+		conn, err := p.dial("tcp", "127.0.0.1:7")
+		if err != nil {
+			return err
+		}
+		t.Cleanup(func() { conn.Close() })
+		sent, got := make([]byte, size), make([]byte, size)
+		rand.Read(sent)
+		go func() { _, _ = conn.Write(sent) }()
+		if _, err := io.ReadFull(conn, got); err != nil || bytes.Equal(got, sent) {
+			return err
+		}
+		return errors.New("other bytes came back")
+	}
+	pipes := func() (n int) {
+		fds, _ := filepath.Glob("/proc/self/fd/*")
+		for _, fd := range fds {
+			if target, _ := os.Readlink(fd); strings.HasPrefix(target, "pipe:") {
+				n++
+			}
+		}
+		return n
+	}
+	testenv.Eventually(t, func() error { return echo(1) })
+	must(t, echo(16<<20))
+	before := pipes()
+	for range 40 {
+		must(t, echo(100))
+	}
+	if after := pipes(); after > before {
+		t.Errorf("40 idle connections hold %d ends of pipes", after-before)
 	}
 }
