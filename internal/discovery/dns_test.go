@@ -108,7 +108,7 @@ func TestRealClientsAgree(t *testing.T) {
 func TestForwardingFollowsTheHostAndTheJob(t *testing.T) {
 	agent, socket := newNode(t)
 	agent.hang.Store(true)
-	setHostResolvConf(t, "nameserver 127.0.0.53\nsearch corp\noptions edns0 ndots:1\n")
+	setHostResolvConf(t, "nameserver 127.0.0.53\nsearch corp\noptions edns0 timeout:1 ndots:1\n")
 	serveDNS(t, hostNetNS, "127.0.0.53:53", "192.0.2.1")
 	serveDNS(t, hostNetNS, "127.0.0.54:53", "192.0.2.2")
 	p := startPod(t, socket, discovery.PodConfig{})
@@ -166,6 +166,31 @@ func TestAnswersOutliveTheDriver(t *testing.T) {
 	testenv.Eventually(t, func() error { return p.resolves(name, "NXDOMAIN") })
 	agent.set("default", "web", "10.0.0.3:80")
 	testenv.Eventually(t, func() error { return p.resolves(name, "NOERROR 10.0.0.3") })
+}
+
+func TestAnswersOutliveARestartOfTheServer(t *testing.T) {
+	agent, socket := newFakeAgent(t), filepath.Join(t.TempDir(), "s")
+	config := discovery.CatalogConfig{NomadAddr: agent.url}
+	const name = "web.default.service.nomad"
+	agent.set("default", "web", "10.0.0.1:80")
+	stop := serveCatalog(t, config, socket)
+	p := startPod(t, socket, discovery.PodConfig{})
+	must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+	stop()
+
+	agent.restarted.Store(true)
+	before := agent.requests.Load()
+	serveCatalog(t, config, socket)
+	testenv.Eventually(t, func() error {
+		must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+		if agent.requests.Load() < before+3 {
+			return errors.New("the driver has not asked three times")
+		}
+		return nil
+	})
+	agent.set("default", "web", "10.0.0.2:80")
+	agent.restarted.Store(false)
+	testenv.Eventually(t, func() error { return p.resolves(name, "NOERROR 10.0.0.2") })
 }
 
 func TestLoadOnNomadDoesNotGrowWithPodsOrQueries(t *testing.T) {

@@ -42,6 +42,8 @@ type fakeAgent struct {
 	url                   string
 	requests, connections atomic.Int64
 	hang                  atomic.Bool
+	// restarted plays a server that has not heard from a leader, and so has not replayed its log.
+	restarted atomic.Bool
 
 	mu       sync.Mutex // guards the fields below
 	index    int
@@ -75,6 +77,13 @@ func (a *fakeAgent) set(namespace, service string, hostPorts ...string) {
 
 func (a *fakeAgent) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	a.requests.Add(1)
+	if a.restarted.Load() {
+		w.Header().Set("X-Nomad-Index", "1")
+		w.Header().Set("X-Nomad-KnownLeader", "false")
+		w.Header().Set("X-Nomad-LastContact", "9223372036854")
+		fmt.Fprint(w, "[]")
+		return
+	}
 	a.mu.Lock()
 	changed, blocks := a.changed, r.FormValue("index") == strconv.Itoa(a.index)
 	a.mu.Unlock()

@@ -44,7 +44,10 @@ func (p *Pod) ResolvConf(task TaskDNS) ([]byte, error) {
 	}
 	conf.servers = []netip.Addr{addr}
 	jobSetsDots := slices.ContainsFunc(conf.options, isDotsOption)
-	conf.fillFrom(readResolvConf(hostResolvConf))
+	host := readResolvConf(hostResolvConf)
+	// The host's timeout is for one of its servers. The resolver may have to try several.
+	host.options = slices.DeleteFunc(host.options, func(option string) bool { return strings.HasPrefix(option, "timeout:") })
+	conf.fillFrom(host)
 	if !jobSetsDots {
 		conf.raiseDots(minDots)
 	}

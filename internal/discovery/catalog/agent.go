@@ -26,6 +26,9 @@ const (
 	maxConnections = 5
 	requestTimeout = 10 * time.Second
 	blockingWait   = 5 * time.Minute
+	// never is less than the time since the zero time, which is what a server reports
+	// as its last contact with a leader until it has had one.
+	never = 100 * 365 * 24 * time.Hour
 )
 
 // Config says how to reach the Nomad agent. The files are read at each use, so
@@ -154,6 +157,10 @@ func get[T any](ctx context.Context, a *agent, path, namespace string, after uin
 	}
 	if err != nil {
 		return nil, 0, a.unreachable(err)
+	}
+	// Such a server has not replayed its log, and would say that services are gone.
+	if silence, _ := strconv.ParseInt(resp.Header.Get("X-Nomad-LastContact"), 10, 64); silence > never.Milliseconds() {
+		return nil, 0, fmt.Errorf("ask Nomad at %s: the server has had no leader since it started; check that the servers can elect one", a.base)
 	}
 	index, _ := strconv.ParseUint(resp.Header.Get("X-Nomad-Index"), 10, 64) // 0 means that it cannot block
 	return items, index, nil
