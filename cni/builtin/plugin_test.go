@@ -23,13 +23,15 @@ func wantCode(t *testing.T, err error, code uint, parts ...string) {
 	wantError(t, err, parts...)
 }
 
-// install puts the plugin and a conflist in a directory.
+// install puts the plugin and a conflist in a directory. The plugin goes beneath, in
+// bin, since libcni takes an entry with the network's name for a directory of configurations.
 func install(t *testing.T, conflist string) string {
 	t.Helper()
 	dir := t.TempDir()
 	self, err := os.Executable()
 	must(t, err)
-	must(t, os.Symlink(self, filepath.Join(dir, "podns")))
+	must(t, os.Mkdir(filepath.Join(dir, "bin"), 0o700))
+	must(t, os.Symlink(self, filepath.Join(dir, "bin/podns")))
 	must(t, os.WriteFile(filepath.Join(dir, "podns.conflist"), []byte(conflist), 0o600))
 	return dir
 }
@@ -45,7 +47,7 @@ func TestCnitool(t *testing.T) {
 			freshHost(t)
 			dir, ns := install(t, conflist), testenv.NetNS(t)
 			t.Setenv("NETCONFPATH", dir)
-			t.Setenv("CNI_PATH", dir+":"+os.Getenv("PODNS_CNI_PATH"))
+			t.Setenv("CNI_PATH", dir+"/bin:"+os.Getenv("PODNS_CNI_PATH"))
 			t.Setenv("CAP_ARGS", `{"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}, {"hostPort": 8080, "containerPort": 80, "protocol": "udp"}]}`)
 			serve(t, ns, ":80", "pod")
 			for range 2 {
@@ -107,7 +109,7 @@ func TestSecondBridgeAsAnExtraNetwork(t *testing.T) {
 	ns, _ := addPod(t, n, "pod")
 	dir := install(t, `{"cniVersion": "1.1.0", "name": "back", "type": "podns", "bridge": "back0", "subnets": ["10.99.0.0/24"]}`)
 	pod := cni.Pod{ID: "pod", NetNS: ns, StateDir: t.TempDir()}
-	must(t, cni.Attach(t.Context(), cni.Config{Path: []string{dir}, ConfigDir: dir}, pod, []cni.Network{{Name: "back"}}))
+	must(t, cni.Attach(t.Context(), cni.Config{Path: []string{dir + "/bin"}, ConfigDir: dir}, pod, []cni.Network{{Name: "back"}}))
 	answers(t, hostNS, "10.99.0.2:80", "pod")
 	must(t, cni.Detach(t.Context(), pod.StateDir, ns))
 	answers(t, hostNS, "172.26.80.2:80", "pod")
