@@ -4,6 +4,8 @@ package cli
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -64,6 +66,10 @@ func TestDoctorNamesWhatIsBroken(t *testing.T) {
 		{"no CNI binary", "mv /opt/cni/bin/podns /opt/cni", "mv /opt/cni/podns /opt/cni/bin", finding{"cni", "fail", "needs the plugin podns"}},
 		{"no portmap", "mv /opt/cni/bin/portmap /opt/cni", "mv /opt/cni/portmap /opt/cni/bin", finding{"cni", "warn", "lacks portmap"}},
 		{"bad conflist", "echo { >/opt/cni/config/x.conflist", "rm /opt/cni/config/x.conflist", finding{"cni", "fail", "x.conflist"}},
+		{
+			"a late conflist", "touch -d '1 hour' /opt/cni/config/podns.conflist", "touch -d '1 hour ago' /opt/cni/config/podns.conflist",
+			finding{"cni", "warn", "podns.conflist is newer than the agent"},
+		},
 		{"noexec", "mount -o remount,bind,noexec /var/lib/podns", "mount -o remount,bind,exec /var/lib/podns", finding{"data_dir", "fail", "noexec"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -88,6 +94,32 @@ func TestDoctorNamesWhatIsBroken(t *testing.T) {
 	wantFinding(t, node, finding{"leftovers", "warn", alloc.ID + ` of job "` + alloc.Job.ID + `" is over`})
 	node.Sh(t, "mv /opt/nomad/moved "+cluster.NomadDir+"/alloc/"+alloc.ID)
 	node.StartAgent(t)
+}
+
+func TestDoctorFailsAFullDisk(t *testing.T) {
+	node := onSharedNode(t)
+	for name, fill := range map[string]string{
+		"blocks": "mount -t tmpfs -o size=64k none /mnt && head -c 64k /dev/zero >/mnt/x",
+		"inodes": "mount -t tmpfs -o size=1g,nr_inodes=2 none /mnt && touch /mnt/x",
+	} {
+		t.Run(name, func(t *testing.T) {
+			run(t, node.Command("unshare", "--mount", "sh", "-c", fill+" && "+installed+" doctor --data-dir /mnt")).want(t, problems, "fail  data_dir   /mnt is full")
+		})
+	}
+}
+
+func TestDoctorTellsNoConsulFromOneThatItCannotAsk(t *testing.T) {
+	node := onSharedNode(t)
+	for consul, want := range map[string]string{
+		`address = "127.0.0.1:1"`:             "skip  consul     no Consul agent answers",
+		`address = "unix:///run/no.sock"`:     "skip  consul     no Consul agent answers",
+		`address = "https://127.0.0.1:4646"`:  "HTTP response to HTTPS client: check the agent's consul block",
+		`ssl = true, ca_file = "/opt/no.pem"`: "/opt/no.pem",
+	} {
+		config := filepath.Join(t.TempDir(), "client.hcl")
+		must(t, os.WriteFile(config, []byte("consul { "+consul+" }"), 0o600))
+		wantContains(t, podns(t, node, "doctor", "--config", config).Stdout, want)
+	}
 }
 
 func TestCommandsWithACLs(t *testing.T) {

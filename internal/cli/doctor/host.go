@@ -72,7 +72,7 @@ func (e *exam) overlayfs() string {
 }
 
 func (e *exam) dataDir() string {
-	const lowSpace = 256 << 20
+	const noSpace, lowSpace = 1 << 20, 256 << 20
 	dir := e.plugin.DataDir
 	var stat unix.Statfs_t
 	err := unix.Statfs(dir, &stat)
@@ -98,7 +98,10 @@ func (e *exam) dataDir() string {
 		e.notef(command.Fail, "%s is on a noexec mount, and shims run from it: remount it with exec, or %s", dir, remedy)
 	}
 	free := float64(stat.Bavail) * float64(stat.Bsize)
-	if free < lowSpace {
+	// Root may use the reserved blocks, and some file systems count no inodes.
+	if float64(stat.Bfree)*float64(stat.Bsize) < noSpace || stat.Files > 0 && stat.Ffree == 0 {
+		e.notef(command.Fail, `%s is full, with %s and %d inodes free: run "podns prune", or enlarge it`, dir, units.BytesSize(free), stat.Ffree)
+	} else if free < lowSpace {
 		e.notef(command.Warn, `%s has only %s free: run "podns prune", or enlarge it`, dir, units.BytesSize(free))
 	}
 	return fmt.Sprintf("%s, %s free", dir, units.BytesSize(free))

@@ -22,8 +22,10 @@ func (e *exam) nomadCNI() string {
 	if missing := e.missingPlugins("bridge", "firewall", "host-local", "loopback", "portmap"); missing != "" {
 		e.notef(command.Warn, `groups cannot use mode "bridge", since %s lacks %s: install the reference CNI plugins there and restart Nomad, or use mode "cni/podns"`, path, missing)
 	}
-	if install.FindConflist(e.agent) == "" {
+	if conflist := install.FindConflist(e.agent); conflist == "" {
 		e.notef(command.Warn, `groups cannot use mode "cni/podns", since %s has no such network: run "podns install", then restart Nomad`, e.agent.CNIConfigDir)
+	} else if e.newerThanAgent(conflist) {
+		e.notef(command.Warn, `%s is newer than the agent, which may not know of mode "cni/podns": restart Nomad`, conflist)
 	}
 	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !sameContent(plugin, filepath.Join(e.agent.PluginDir, driver.Name)) {
 		e.notef(command.Warn, `%s is another build than the driver: run "podns install"`, plugin)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -40,11 +41,16 @@ func (e *exam) pluginBlock() string {
 		e.notef(command.Fail, `the agent's configuration has no plugin "podns" block: run "podns install", then restart Nomad`)
 	}
 	e.fail(e.pluginErr)
-	const tolerance = time.Second // of a process's start time
-	if info, err := os.Stat(file); err == nil && e.agent.PID != 0 && info.ModTime().Sub(e.agent.Started) > tolerance {
+	if e.newerThanAgent(file) {
 		e.notef(command.Warn, "%s was changed after the agent started: restart Nomad, since a reload does not reach drivers", file)
 	}
 	return "the block in " + file + " is valid"
+}
+
+func (e *exam) newerThanAgent(file string) bool {
+	const tolerance = time.Second // of a process's start time
+	info, err := os.Stat(file)
+	return err == nil && e.agent.PID != 0 && info.ModTime().Sub(e.agent.Started) > tolerance
 }
 
 func (e *exam) driver() string {
@@ -116,8 +122,10 @@ func (e *exam) consul(ctx context.Context) string {
 		e.fail(err)
 	} else if refusal, ok := errors.AsType[*apiclient.Refusal](err); ok && refusal.Status == http.StatusForbidden {
 		e.notef(command.Warn, "%v: give the agent's consul.token service:read", err)
-	} else if err != nil {
+	} else if failure, ok := errors.AsType[*net.OpError](err); ok && failure.Op == "dial" {
 		e.notef(command.Skip, "no Consul agent answers at %s", address)
+	} else if err != nil {
+		e.notef(command.Warn, "%v: check the agent's consul block", err)
 	}
 	return "no two Nomad clients are registered with " + address
 }
