@@ -59,6 +59,12 @@ func TestCheck(t *testing.T) {
 			group(task("t", "docker", "image = \"r/${attr.cpu.arch}\"\nhostname = \"${node.unique.name}\"\nwork_dir = \"${NOMAD_TASK_DIR}\"")),
 			0, []string{"only the node can fill in", "node.unique.name"},
 		},
+		"variable in a notice": {
+			group(task("t", "docker", image+`dns_servers = ["${attr.unique.network.ip-address}"]`)), 0, []string{"only the node can fill in"},
+		},
+		"read-only source that is not here": {
+			group(task("t", "docker", image+`volumes = ["/srv/absent/:/a:z,ro"]`)), problems, []string{`"/srv/absent:ro" is enough`},
+		},
 		"constraint": {
 			group("constraint {\nattribute = \"${attr.driver.docker.version}\"\noperator = \"is_set\"\n}\n" + task("t", "docker", image)),
 			0, []string{"${attr.driver.docker.version} ties placement"},
@@ -96,7 +102,9 @@ func TestCheck(t *testing.T) {
 		check(t, node, node.Sh(t, "nomad job run -output "+path)).want(t, 0, "is valid")
 	})
 	t.Run("no such job", func(t *testing.T) {
-		podns(t, node, "check", "web.nomad").want(t, failed, "no such file", "job not found")
+		if o := podns(t, node, "check", "web.nomad").want(t, failed, "no such file", "job not found"); strings.Contains(o.Stdout, "Judged") {
+			t.Errorf("nothing was judged:\n%s", o.Stdout)
+		}
 	})
 }
 

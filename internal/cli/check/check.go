@@ -134,9 +134,11 @@ func printReports(reports []report, a *agent.Agent) {
 		}
 		fmt.Println()
 	}
-	if a == nil || a.PluginFile == "" {
+	switch {
+	case !slices.ContainsFunc(reports, func(r report) bool { return r.Error == "" }):
+	case a == nil || a.PluginFile == "":
 		fmt.Println("Judged by the plugin's defaults, which grant nothing. Name a client's configuration with --config.")
-	} else {
+	default:
 		fmt.Printf("Judged by the plugin block in %s.\n", a.PluginFile)
 	}
 }

@@ -21,6 +21,9 @@ const (
 	exec   = "exec"
 )
 
+// unchecked begins what the driver says of a value that still holds a variable.
+const unchecked = "not checked, since only the node can fill in the value: "
+
 func movable(driver string) bool { return driver == podns || driver == docker || driver == exec }
 
 // judge takes every docker and exec task for one that has moved to podns.
@@ -107,9 +110,15 @@ func (p *pod) checkTask(s *subject, t *task) {
 	plan, err := translate.Task(p.node, nomad, &keys)
 	if err != nil {
 		s.noteErrors(err)
+		if refusal, ok := errors.AsType[*policy.Refusal](err); ok {
+			s.explainWriteGrants(keys.Volumes, refusal.Lacks.HostPaths)
+		}
 		return
 	}
 	for _, notice := range plan.Notices {
+		if strings.Contains(notice, unknown) {
+			notice = unchecked + notice
+		}
 		s.notef(command.Warn, "%s", notice)
 	}
 	s.checkCommand(&plan.Task)
@@ -127,7 +136,7 @@ func (s *subject) noteErrors(err error) {
 	switch _, refused := errors.AsType[*policy.Refusal](err); {
 	case err == nil:
 	case !refused && strings.Contains(err.Error(), unknown):
-		s.notef(command.Warn, "not checked, since only the node can fill in the value: %v", err)
+		s.notef(command.Warn, "%s%v", unchecked, err)
 	default:
 		s.notef(command.Fail, "%v", err)
 	}

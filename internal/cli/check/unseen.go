@@ -1,7 +1,10 @@
 package check
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -44,6 +47,21 @@ func (p *pod) checkMounts(s *subject, t *task, keys *config.Task) {
 	}
 	if slices.ContainsFunc(sources, func(source string) bool { return strings.Contains(source, "docker.sock") }) {
 		s.notef(command.Warn, "the task mounts docker.sock, and Docker Engine knows nothing of podns's tasks: to find them, use Nomad's API or podns_catalog")
+	}
+}
+
+// explainWriteGrants keeps an operator from granting more than a job needs, merely
+// because its read-only volumes are not on the machine where it was checked.
+func (s *subject) explainWriteGrants(volumes, lacking []string) {
+	for _, volume := range volumes {
+		parts := strings.Split(volume, ":")
+		source := path.Clean(parts[0])
+		if len(parts) != 3 || !slices.Contains(strings.Split(parts[2], ","), "ro") || !slices.Contains(lacking, source) {
+			continue
+		}
+		if _, err := os.Lstat(source); errors.Is(err, fs.ErrNotExist) {
+			s.notef(command.Warn, "%s is not on this machine, and creating it is a write: where it exists, %q is enough for this volume", source, source+":ro")
+		}
 	}
 }
 
