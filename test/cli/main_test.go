@@ -128,6 +128,9 @@ func TestUsage(t *testing.T) {
 	podns(t, node, "docter").want(t, usage, "Did you mean", "doctor")
 	podns(t, node, "inspect").want(t, usage, `podns inspect --help`)
 	podns(t, node, "ps", "--jason").want(t, usage, "--jason")
+	podns(t, node, "debug", "5f3a", "web", "--", "ls").want(t, usage, "--task")
+	podns(t, node, "debug", "5f3a", "ls", "-l").want(t, usage, "go after --")
+	podns(t, node, "debug", "-it", "5f3a").want(t, usage, "a terminal needs no flag")
 	podns(t, node, "completion", "bash").want(t, 0, "complete ")
 
 	// Nomad's spelling of a flag works too.

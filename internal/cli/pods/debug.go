@@ -52,6 +52,9 @@ The exit code is the command's, or 125 if podns itself fails.`,
 			if len(args) == 0 || cmd.ArgsLenAtDash() == 0 {
 				return errors.New("name an allocation")
 			}
+			if cmd.ArgsLenAtDash() > 1 {
+				return fmt.Errorf("only the allocation goes before --: if %q is a task, name it with --task", args[1])
+			}
 			return nil
 		},
 		ValidArgsFunction: completeAlloc(&d.node),
@@ -66,6 +69,10 @@ The exit code is the command's, or 125 if podns itself fails.`,
 			return &command.Exit{Code: code}
 		},
 	}
+	// These are the habits of docker exec.
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		return fmt.Errorf("%w\nThe command and its flags go after --, and a terminal needs no flag", err)
+	})
 	d.node.Register(cmd)
 	cmd.Flags().StringVar(&d.image, "image", "", "use the programs of this `IMAGE`, not the host's")
 	cmd.Flags().StringVar(&d.task, "task", "", "see the processes of this `TASK` (default: all that share pids, else the first task's)")
