@@ -45,7 +45,7 @@ func (t *translation) root() {
 		t.errs = append(t.errs, err)
 	}
 	if k.Auth != nil && (k.Auth.Username != "" || k.Auth.Password != "") {
-		t.Pull.Auth = &image.Auth{Username: k.Auth.Username, Password: k.Auth.Password, ServerAddress: k.Auth.ServerAddress}
+		t.Pull.Auth = &image.Auth{Username: k.Auth.Username, Password: k.Auth.Password}
 	}
 	if k.ImagePullTimeout != "" {
 		t.Pull.Timeout, err = config.Duration(k.ImagePullTimeout)

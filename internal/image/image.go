@@ -67,9 +67,9 @@ type Request struct {
 }
 
 // Auth is a job's login. It is shown to the registry that the image's name
-// gives, whatever ServerAddress says, and never to a mirror.
+// gives, and never to a mirror.
 type Auth struct {
-	Username, Password, ServerAddress string
+	Username, Password string
 }
 
 // Progress is the state of a pull. Bytes are compressed ones, and layers that the
