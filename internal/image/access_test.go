@@ -195,3 +195,43 @@ func TestValidate(t *testing.T) {
 		wantError(t, opts.Validate(), want)
 	}
 }
+
+// Firewalls and proxies list the hosts that docker asks.
+func TestDockerHubIsAskedWhereDockerAsks(t *testing.T) {
+	r := tlsRegistry(t, tls.NoClientCert)
+	r.push("library/redis:7", saying("x"))
+	r.intercept(func(_ http.ResponseWriter, req *http.Request) bool {
+		equal(t, "host", req.Host, "registry-1.docker.io")
+		return false
+	})
+	proxyTo(t, r)
+	acquire(t, newStore(t, Options{InsecureRegistries: []string{"docker.io"}}), "", Request{Ref: "redis:7"})
+}
+
+func TestRefusalByTheProxyIsNamed(t *testing.T) {
+	for status, temporary := range map[int]bool{http.StatusServiceUnavailable: true, http.StatusForbidden: false} {
+		proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(status) }))
+		t.Cleanup(proxy.Close)
+		t.Setenv("HTTPS_PROXY", proxy.URL)
+		t.Setenv("NO_PROXY", "other.test")
+		err := refusal(t, newStore(t, Options{}), Request{Ref: "registry.test/a:1"}, fmt.Sprint("the proxy answered ", status), "registry.test:443")
+		equal(t, fmt.Sprint(status, " is temporary"), Temporary(err), temporary)
+	}
+}
+
+// A job chooses the registry, and the registry chooses where the token comes from.
+func TestAnswerWithoutATokenIsNotQuoted(t *testing.T) {
+	r := newRegistry(t)
+	r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+		if req.URL.Path == "/page" {
+			must(io.WriteString(w, `{"note":"not for jobs"}`))
+		} else {
+			w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="%s/page"`, r.URL))
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+		return true
+	})
+	if err := refusal(t, newStore(t, Options{}), Request{Ref: r.host() + "/a:1"}, "no token"); strings.Contains(err.Error(), "not for jobs") {
+		t.Errorf("the error quotes the page: %v", err)
+	}
+}

@@ -2,6 +2,7 @@ package image
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -234,7 +235,7 @@ func readVerified(ctx context.Context, b blob, diffID v1.Hash, progress io.Write
 	if err = consume(stream); err == nil {
 		err = drain(stream, maxPadding)
 	}
-	if err = errors.Join(err, plain.Close()); err != nil {
+	if err = cmp.Or(err, plain.Close()); err != nil { // Close may repeat the error
 		return 0, err
 	}
 	if err := drain(compressed, maxPadding); err != nil {

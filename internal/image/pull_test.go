@@ -15,10 +15,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"podns/internal/image/registry"
 	"podns/internal/testenv"
 )
 
@@ -205,6 +207,28 @@ func TestBrokenDownloadResumes(t *testing.T) {
 			equal(t, "content", fileOf(t, acquire(t, s, "", Request{Ref: r.push("a:1", img)}), "f"), "whole")
 		})
 	}
+}
+
+func TestDownloadThatFallsSilentResumes(t *testing.T) {
+	defer func(usual time.Duration) { registry.MaxSilence = usual }(registry.MaxSilence)
+	registry.MaxSilence = time.Second
+	s, r := newStore(t, Options{}), newRegistry(t)
+	img := saying("whole")
+	blob := img.blobs[0]
+	r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+		first := asksFor(req, blob) && r.downloads(blob) == 1
+		if first {
+			must(w.Write(blob[:len(blob)/2]))
+			w.(http.Flusher).Flush()
+			<-req.Context().Done()
+		}
+		return first
+	})
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	pulled, err := s.Acquire(ctx, "", Request{Ref: r.push("a:1", img)})
+	check(t, err)
+	equal(t, "content", fileOf(t, pulled, "f"), "whole")
 }
 
 // stall holds up downloads of a blob until the returned function is called.

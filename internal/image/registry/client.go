@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"path"
@@ -52,13 +51,12 @@ func (c Config) Connect(ctx context.Context, endpoint Endpoint, ref Ref, login L
 		plainHTTP: endpoint.plainHTTP || isLoopback(endpoint.Host) || c.isInsecure(endpoint.Host),
 		impatient: endpoint.Mirror,
 		conns: &http.Transport{
-			Proxy:                 func(req *http.Request) (*url.URL, error) { return proxy(req.URL) },
-			DialContext:           (&net.Dialer{Timeout: 15 * time.Second}).DialContext,
-			TLSClientConfig:       tlsConfig,
-			TLSHandshakeTimeout:   15 * time.Second,
-			ResponseHeaderTimeout: time.Minute,
-			IdleConnTimeout:       time.Minute,
-			DisableCompression:    true,
+			Proxy:                  func(req *http.Request) (*url.URL, error) { return proxy(req.URL) },
+			OnProxyConnectResponse: checkProxyAnswer,
+			DialContext:            dialer(MaxSilence),
+			TLSClientConfig:        tlsConfig,
+			TLSHandshakeTimeout:    15 * time.Second,
+			DisableCompression:     true,
 		},
 	}
 	if len(c.CertsDirs) > 0 {
@@ -82,7 +80,11 @@ func (c *Client) logIn(ctx context.Context, repository string, login Login) erro
 	if c.plainHTTP {
 		options = append(options, name.Insecure)
 	}
-	server, err := name.NewRegistry(c.host, options...)
+	host := c.host
+	if host == dockerHub {
+		host = dockerHubServer
+	}
+	server, err := name.NewRegistry(host, options...)
 	if err != nil {
 		return err
 	}

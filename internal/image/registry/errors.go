@@ -52,9 +52,7 @@ func (c *Client) explain(err error) *Error {
 	case errors.As(err, &op) && op.Op == tlsAlert:
 		text = fmt.Sprintf("%v; if the registry wants a client certificate, put its .cert and .key files in %s", op, c.certsDir)
 	case errors.As(err, &status):
-		text = c.explainStatus(status)
-		temporary = status.StatusCode == http.StatusTooManyRequests || status.StatusCode == http.StatusRequestTimeout ||
-			status.StatusCode >= http.StatusInternalServerError
+		text, temporary = c.explainStatus(status), passing(status.StatusCode)
 	case !c.plainHTTP && (errors.Is(err, http.ErrSchemeMismatch) || errors.Is(err, errPlainHTTP) && !brokenLink(err)):
 		text = fmt.Sprintf("%s does not keep to HTTPS; if that is intended, add it to the plugin's insecure_registries", c.host)
 	case errors.As(err, &withURL):
@@ -62,6 +60,8 @@ func (c *Client) explain(err error) *Error {
 	default:
 		temporary = brokenLink(err)
 	}
+	// After a line break the library quotes a token server's answer, which may be any page.
+	text, _, _ = strings.Cut(text, ":\n")
 	for _, secret := range c.secrets {
 		if secret != "" {
 			text = strings.ReplaceAll(text, secret, "***")
@@ -70,16 +70,27 @@ func (c *Client) explain(err error) *Error {
 	return &Error{text: text, Temporary: temporary}
 }
 
-// brokenLink reports whether the network failed, rather than the peer refused.
+func passing(status int) bool {
+	return status == http.StatusTooManyRequests || status == http.StatusRequestTimeout || status >= http.StatusInternalServerError
+}
+
+// checkProxyAnswer keeps the status of a refused tunnel, of which net/http tells only the text.
+func checkProxyAnswer(_ context.Context, _ *url.URL, req *http.Request, resp *http.Response) error {
+	status := resp.StatusCode
+	if status == http.StatusOK {
+		return nil
+	}
+	return &Error{text: fmt.Sprintf("the proxy answered %d %s for %s", status, http.StatusText(status), req.Host), Temporary: passing(status)}
+}
+
+// brokenLink reports whether the network failed, rather than the peer refused. A name
+// that does not resolve counts: one from service discovery goes while its registry is down.
 func brokenLink(err error) bool {
 	var (
 		op   *net.OpError
-		dns  *net.DNSError
 		slow net.Error
 	)
 	switch {
-	case errors.As(err, &dns):
-		return !dns.IsNotFound
 	case errors.As(err, &op):
 		return op.Op != tlsAlert
 	case errors.As(err, &slow) && slow.Timeout():

@@ -11,7 +11,10 @@ import (
 )
 
 const (
-	dockerHub     = "docker.io"
+	dockerHub = "docker.io"
+	// The library would ask index.docker.io, which firewalls made for docker need not allow.
+	dockerHubServer = "registry-1.docker.io"
+
 	maxNameLength = 255
 	maxTagLength  = 128
 
@@ -112,7 +115,7 @@ func splitPort(s string) (host, port string) {
 func canonicalHost(s string) string {
 	s = strings.TrimPrefix(strings.TrimPrefix(s, "https://"), "http://")
 	s, _, _ = strings.Cut(strings.ToLower(s), "/")
-	if s == "index.docker.io" || s == "registry-1.docker.io" {
+	if s == "index.docker.io" || s == dockerHubServer {
 		return dockerHub
 	}
 	return s
