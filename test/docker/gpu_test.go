@@ -64,11 +64,11 @@ func TestTaskGetsItsGPUsThroughCDIOrIsRefused(t *testing.T) {
 	selfServing.HCL = `env { NVIDIA_VISIBLE_DEVICES = "GPU-described" }`
 	unasked, unknown := run(t, node, selfServing), withGPU("unknown", idle)
 
-	want := probe{
+	want := cluster.Probe{
 		"ls /dev | grep nvidia": "nvidia0", "true >/dev/nvidia0": "", "cat /usr/lib/libcuda.so": "driver",
 		fails("touch /usr/lib/libcuda.so.1"): "Read-only file system", "echo $NVIDIA_VISIBLE_DEVICES $NOMAD_TASK_NAME": "void main",
 	}
-	want.check(t, withGPU("described", want.script(), `runtime = "nvidia"`))
+	want.Check(t, withGPU("described", want.Script(), `runtime = "nvidia"`), "main")
 	wantRefusal(t, unknown, "nvidia.com/gpu=GPU-unknown", "/opt/cdi", "nvidia-ctk cdi generate")
 	wantRefusal(t, unasked, "Nomad gave it none", `device "nvidia/gpu"`)
 }

@@ -35,9 +35,9 @@ func TestKeysTakeEffect(t *testing.T) {
 	)
 	for name, tc := range map[string]struct {
 		keys, hcl string
-		want      probe
+		want      cluster.Probe
 	}{
-		"none": {want: probe{
+		"none": {want: cluster.Probe{
 			"echo $$; pwd; id -u": "1 / 0", "touch /written": "", shmKiB: "65536", links: "eth0 lo", masked: "1",
 			status("Seccomp"): "2", "readlink /proc/1/fd/0": "/dev/null", fails("touch /alloc/logs/x"): readOnly,
 			fails("mknod /control c 10 237 && cat /control"): denied, fails("mount -t tmpfs none /tmp"): "permission denied (are you root?)",
@@ -52,7 +52,7 @@ func TestKeysTakeEffect(t *testing.T) {
 					nofile = "1000:2000"
 					core   = "0"
 				}`,
-			want: probe{
+			want: cluster.Probe{
 				"pwd": "/made/for/it", "echo $PPID; cat /proc/1/comm": "1 podns-init", "cat /proc/self/oom_score_adj": "321",
 				"ulimit -Sn; ulimit -Hn; ulimit -Hc": "1000 2000 0", "readlink /proc/$$/fd/0 | cut -d : -f 1": "pipe",
 			},
@@ -60,7 +60,7 @@ func TestKeysTakeEffect(t *testing.T) {
 		"resources": {
 			keys: "pids_limit = 77\nmemory_hard_limit = 96\ncpu_hard_limit = true\ncpu_cfs_period = 50000",
 			hcl:  "resources {\nmemory = 32\ncpu = 50000\n}", // a quarter of the node
-			want: probe{
+			want: cluster.Probe{
 				cgroupFile("pids/pids.max", "pids.max"):                             "77",
 				cgroupFile("memory/memory.limit_in_bytes", "memory.max"):            fmt.Sprint(96 << 20),
 				cgroupFile("cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us", "cpu.max"): fmt.Sprint(12500*runtime.NumCPU(), " 50000"),
@@ -81,7 +81,7 @@ func TestKeysTakeEffect(t *testing.T) {
 					}
 				}
 				mount { target = "/anonymous" }`,
-			want: probe{
+			want: cluster.Probe{
 				fails("touch /x"): readOnly, fails("touch /view/x"): readOnly, shmKiB: "131072", "touch /created/x /anonymous/x": "",
 				"touch /older/x; ls /local /view":                                      "/local: x /view: x",
 				"stat -c %a /scratch; df -k /scratch | awk 'NR == 2 { print $1, $2 }'": "750 tmpfs 1024",
@@ -94,7 +94,7 @@ func TestKeysTakeEffect(t *testing.T) {
 					container_path     = "/dev/control"
 					cgroup_permissions = "r"
 				}`,
-			want: probe{"stat -c %t:%T /dev/control": "a:ed", "true </dev/control": "", fails("true >/dev/control"): denied},
+			want: cluster.Probe{"stat -c %t:%T /dev/control": "a:ed", "true </dev/control": "", fails("true >/dev/control"): denied},
 		},
 		"names": {
 			keys: `
@@ -103,7 +103,7 @@ func TestKeysTakeEffect(t *testing.T) {
 				dns_search_domains = ["corp.test"]
 				dns_options        = ["attempts:4"]
 				sysctl             = { "net.core.somaxconn" = "321" }`,
-			want: probe{
+			want: cluster.Probe{
 				"hostname; cat /etc/hostname; echo $HOSTNAME":         "shop shop shop",
 				"grep -e db -e node$ /etc/hosts":                      "192.0.2.7 db 2001:db8::7 db6 172.26.80.1 node",
 				"grep -o -e corp.test -e attempts:4 /etc/resolv.conf": "corp.test attempts:4",
@@ -112,7 +112,7 @@ func TestKeysTakeEffect(t *testing.T) {
 		},
 		"alone": {
 			keys: "network_mode = \"none\"\nipc_mode = \"none\"\ndns_servers = [\"192.0.2.53\"]",
-			want: probe{links: "lo", "grep -c /dev/shm /proc/mounts": "0", "grep nameserver /etc/resolv.conf": "nameserver 192.0.2.53"},
+			want: cluster.Probe{links: "lo", "grep -c /dev/shm /proc/mounts": "0", "grep nameserver /etc/resolv.conf": "nameserver 192.0.2.53"},
 		},
 		"on the host": {
 			keys: `
@@ -123,36 +123,36 @@ func TestKeysTakeEffect(t *testing.T) {
 				cgroupns     = "host"
 				userns_mode  = "host"
 				runtime      = "runc"`,
-			want: probe{
+			want: cluster.Probe{
 				"readlink /proc/self/ns/net": onHost("net"), "readlink /proc/self/ns/pid": onHost("pid"), "readlink /proc/self/ns/ipc": onHost("ipc"),
 				"readlink /proc/self/ns/uts": onHost("uts"), "readlink /proc/self/ns/cgroup": onHost("cgroup"),
 			},
 		},
 		"capabilities": {
 			keys: "cap_add = [\"NET_ADMIN\"]\ncap_drop = [\"chown\"]",
-			want: probe{"ip link set lo mtu 1500": "", fails("chown 1 /tmp"): denied},
+			want: cluster.Probe{"ip link set lo mtu 1500": "", fails("chown 1 /tmp"): denied},
 		},
 		"privileged": {
 			keys: "privileged = true",
-			want: probe{
+			want: cluster.Probe{
 				status("CapEff"): node.Sh(t, "echo $("+status("CapBnd")+")"), status("Seccomp"): "0", masked: "0",
 				"mount -t tmpfs none /tmp": "", "true >/dev/loop-control": "",
 			},
 		},
 		"unconfined": {
 			keys: `security_opt = ["seccomp=unconfined", "systempaths=unconfined", "apparmor=unconfined", "label:disable"]`,
-			want: probe{status("Seccomp"): "0", masked: "0", status("CapEff"): defaultCaps},
+			want: cluster.Probe{status("Seccomp"): "0", masked: "0", status("CapEff"): defaultCaps},
 		},
 		"seccomp profile": {
 			keys: `security_opt = ["seccomp=/opt/seccomp.json"]`,
-			want: probe{fails("mkdir /x"): denied, "touch /y": ""},
+			want: cluster.Probe{fails("mkdir /x"): denied, "touch /y": ""},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			main := task(image, tc.want.script(), tc.keys)
+			main := task(image, tc.want.Script(), tc.keys)
 			main.HCL = tc.hcl
-			tc.want.check(t, run(t, node, main))
+			tc.want.Check(t, run(t, node, main), "main")
 		})
 	}
 }

@@ -5,10 +5,8 @@ package docker
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
@@ -84,36 +82,6 @@ func wantRefusal(t *testing.T, alloc *cluster.Alloc, reasons ...string) {
 		t.Fatal("the task started")
 	}
 	wantContains(t, alloc.WaitEvent(t, "main", api.TaskDriverFailure).DisplayMessage, reasons...)
-}
-
-// A probe maps shell commands to what they must print, with runs of white space as one blank.
-type probe map[string]string
-
-func (p probe) script() string {
-	script := "set -f\n"
-	for _, command := range slices.Sorted(maps.Keys(p)) {
-		script += fmt.Sprintf("echo $( { %s; } 2>&1 )\n", command)
-	}
-	return script + "echo probed\n"
-}
-
-// check compares what the task "main" printed, once it has run the script.
-func (p probe) check(t *testing.T, alloc *cluster.Alloc) {
-	t.Helper()
-	p.compare(t, alloc.WaitLog(t, "main", "probed\n"))
-}
-
-func (p probe) compare(t *testing.T, output string) {
-	t.Helper()
-	lines := strings.Split(strings.TrimSpace("-\n"+output), "\n")[1:]
-	if len(lines) != len(p)+1 {
-		t.Fatalf("%d commands printed:\n%s", len(p), output)
-	}
-	for i, command := range slices.Sorted(maps.Keys(p)) {
-		if lines[i] != p[command] {
-			t.Errorf("%s: got %q, want %q", command, lines[i], p[command])
-		}
-	}
 }
 
 // status is a command that prints a field of /proc/self/status.

@@ -94,6 +94,6 @@ func TestMeshWithAChainedPluginASecondInterfaceAndIPv6(t *testing.T) {
 	if !strings.HasPrefix(lan, "192.0.2.") {
 		t.Fatalf("api's second interface has the address %q", lan)
 	}
-	want := probe{"cat /proc/sys/net/core/somaxconn": "777", "nc " + lan + " 21000 </dev/null && echo reached": "reached"}
-	want.compare(t, client.Sh(t, "app", want.script()))
+	want := cluster.Probe{"cat /proc/sys/net/core/somaxconn": "777", "nc " + lan + " 21000 </dev/null && echo reached": "reached"}
+	want.Exec(t, client, "app")
 }

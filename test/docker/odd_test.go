@@ -25,34 +25,34 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 		layers          []images.Layer
 		config          images.Config
 		user, keys, hcl string
-		want            probe
+		want            cluster.Probe
 	}{
 		"user-by-name": {
 			layers: []images.Layer{accounts},
 			config: images.Config{User: "app"},
-			want: probe{
+			want: cluster.Probe{
 				"id -u; id -g": "1000 1001", status("Groups"): "44 1001", "echo $HOME": "/home/app",
 				"touch /local/x /alloc/data/x /secrets/x /tmp/x": "",
 			},
 		},
 		"user-and-group": {
 			layers: []images.Layer{accounts}, config: images.Config{User: "app:audio"},
-			want: probe{"id -u; id -g": "1000 29", status("Groups"): "29"},
+			want: cluster.Probe{"id -u; id -g": "1000 29", status("Groups"): "29"},
 		},
 		"task-overrides-user": {
 			layers: []images.Layer{accounts}, config: images.Config{User: "ghost"}, user: "1000", keys: `group_add = ["audio", "77"]`,
-			want: probe{"id -u; id -g": "1000 1001", status("Groups"): "29 44 77 1001"},
+			want: cluster.Probe{"id -u; id -g": "1000 1001", status("Groups"): "29 44 77 1001"},
 		},
 		"number-without-passwd": {
 			layers: []images.Layer{{"/.wh.etc": {}}}, config: images.Config{User: "4242"},
-			want: probe{"id -u; id -g": "4242 0", "echo $HOME": "/", "ls /etc": "hostname hosts resolv.conf"},
+			want: cluster.Probe{"id -u; id -g": "4242 0", "echo $HOME": "/", "ls /etc": "hostname hosts resolv.conf"},
 		},
 		"whiteouts": {
 			layers: []images.Layer{
 				{"/a/gone": {}, "/a/kept": {}, "/b/old": {}, "/b/deep/old": {}, "/c/old": {}, "/d": {}},
 				{"/a/.wh.gone": {}, "/b/.wh..wh..opq": {}, "/b/new": {}, "/c": {Content: "a file"}, "/d/new": {}},
 			},
-			want: probe{"find /a /b /c /d | sort": "/a /a/kept /b /b/new /c /d /d/new", "stat -c '%a %u' /": "755 0"},
+			want: cluster.Probe{"find /a /b /c /d | sort": "/a /a/kept /b /b/new /c /d /d/new", "stat -c '%a %u' /": "755 0"},
 		},
 		"dangling-links": {
 			layers: []images.Layer{{
@@ -62,24 +62,24 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 			}},
 			keys: `volumes = ["local/app.conf:/etc/app.conf", "local:/data"]`,
 			hcl:  "template {\ndestination = \"local/app.conf\"\ndata = \"mounted\"\n}",
-			want: probe{
+			want: cluster.Probe{
 				"cat /etc/app.conf": "mounted", "cat /mnt/data/app.conf": "mounted", "ls /opt/private": "app.conf",
 				"grep -c -m 1 nameserver /etc/resolv.conf": "1",
 			},
 		},
 		"odd-files-of-etc": {
 			layers: []images.Layer{{"/etc/resolv.conf": {Link: "/proc/net/pnp"}, "/etc/hosts/inside": {}, "/etc/hostname": {Link: "hostname"}}},
-			want:   probe{"cd /etc; stat -c %F resolv.conf hosts hostname | uniq": "regular file", "grep -c -m 1 localhost /etc/hosts": "1"},
+			want:   cluster.Probe{"cd /etc; stat -c %F resolv.conf hosts hostname | uniq": "regular file", "grep -c -m 1 localhost /etc/hosts": "1"},
 		},
 		"volume-that-is-a-mounted-file": {
 			layers: []images.Layer{{"/app.conf": {Content: "default"}}},
 			config: images.Config{Volumes: map[string]struct{}{"/app.conf": {}}},
 			keys:   `volumes = ["/opt/granted/file:/app.conf"]`,
-			want:   probe{"cat /app.conf": "granted"},
+			want:   cluster.Probe{"cat /app.conf": "granted"},
 		},
 		"missing-workdir": {
 			config: images.Config{WorkingDir: "/srv/app", User: "nobody"}, keys: "readonly_rootfs = true",
-			want: probe{"pwd": "/srv/app", "stat -c '%a %u' .": "755 0"},
+			want: cluster.Probe{"pwd": "/srv/app", "stat -c '%a %u' .": "755 0"},
 		},
 		"volumes": {
 			layers: []images.Layer{{
@@ -88,7 +88,7 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 			}},
 			config: images.Config{User: "nobody", Volumes: map[string]struct{}{"/empty": {}, "/var/run": {}, "/absent": {}, "/covered/": {}}},
 			keys:   "readonly_rootfs = true\n" + `volumes = ["../alloc/data:/covered"]`,
-			want: probe{
+			want: cluster.Probe{
 				"touch /empty/x /full/x; ls /empty /full": "/empty: x /full: seed x", "stat -c '%a %u' /empty /absent": "700 65534 755 0",
 				"touch /covered/x; ls /alloc/data": "x", fails("touch /tmp/x"): "Read-only file system",
 			},
@@ -96,16 +96,16 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 		"environment": {
 			config: images.Config{Env: []string{"PATH=/bin", "HOME=/srv", "KEPT=a=b", "REPLACED=image", "NO_VALUE"}},
 			hcl:    `env { REPLACED = "job" }`,
-			want:   probe{"echo $PATH $HOME $KEPT $REPLACED $NOMAD_TASK_DIR": "/bin /srv a=b job /local"},
+			want:   cluster.Probe{"echo $PATH $HOME $KEPT $REPLACED $NOMAD_TASK_DIR": "/bin /srv a=b job /local"},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			image := images.Shell(t, tc.layers...)
 			image.Config = tc.config
-			main := task(registry.Push(t, name+":1", image), tc.want.script(), tc.keys)
+			main := task(registry.Push(t, name+":1", image), tc.want.Script(), tc.keys)
 			main.User, main.HCL = tc.user, tc.hcl
-			tc.want.check(t, run(t, node, main))
+			tc.want.Check(t, run(t, node, main), "main")
 			node.Sh(t, "test ! -e /opt/private/app.conf")
 		})
 	}

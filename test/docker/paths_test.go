@@ -35,12 +35,12 @@ func TestHostPathsAreCheckedWhereTheirLinksLead(t *testing.T) {
 		with(`mounts = [{ type = "bind", source = "/opt/granted/absent", target = "/x" }]`): "no such file",
 	}
 
-	want := probe{
+	want := cluster.Probe{
 		"cat /linked/file": "granted", "cat /readable": "readable", "echo written >/new/file": "",
 		fails("echo >/readable"): "Read-only file system", fails("cat /linked/way-out/file"): "No such file or directory",
 	}
-	want.check(t, run(t, node, task(image, want.script(),
-		`volumes = ["/opt/way-in:/linked", "/opt/granted/to-readable/file:/readable:ro", "/opt/granted/new/dir:/new"]`)))
+	want.Check(t, run(t, node, task(image, want.Script(),
+		`volumes = ["/opt/way-in:/linked", "/opt/granted/to-readable/file:/readable:ro", "/opt/granted/new/dir:/new"]`)), "main")
 	wantContains(t, node.Sh(t, "cat /opt/granted/new/dir/file"), "written")
 	for alloc, reason := range refused {
 		wantRefusal(t, alloc, reason)

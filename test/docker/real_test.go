@@ -93,8 +93,8 @@ func TestDriverPullsAGibibyteInUnder100MiB(t *testing.T) {
 	large, err := mutate.AppendLayers(base, stream.NewLayer(content, stream.WithCompressionLevel(gzip.NoCompression), stream.WithMediaType(types.OCILayer)))
 	must(t, err)
 
-	want := probe{"stat -c %s /large": strconv.Itoa(largeSize), "ls /small | wc -l": strconv.Itoa(smallFiles)}
-	want.check(t, run(t, node, task(registry.PushBuilt(t, "large:1", large), want.script())))
+	want := cluster.Probe{"stat -c %s /large": strconv.Itoa(largeSize), "ls /small | wc -l": strconv.Itoa(smallFiles)}
+	want.Check(t, run(t, node, task(registry.PushBuilt(t, "large:1", large), want.Script())), "main")
 
 	peakKiB, err := strconv.Atoi(node.Sh(t, fmt.Sprintf("awk '/^VmHWM/ { print $2 }' /proc/%d/status", node.PID(t, cluster.PluginDir+"/podns"))))
 	must(t, err)

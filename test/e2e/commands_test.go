@@ -149,5 +149,5 @@ func TestChangeScriptRunsInTheTask(t *testing.T) {
 
 	set("new")
 	alloc.WaitEvent(t, "web", "Task hook failed", "exit", "4")
-	probe{"cat /tmp/seen": "new"}.exec(t, alloc, "web")
+	cluster.Probe{"cat /tmp/seen": "new"}.Exec(t, alloc, "web")
 }

@@ -28,7 +28,7 @@ func testWall(t *testing.T, node *cluster.Node, user string, trace bool) {
 	if trace {
 		want = "hunter2"
 	}
-	p := probe{
+	p := cluster.Probe{
 		"id -un":                           user,
 		"ps -o user= -p $pid":              user,
 		"cat /proc/$pid/environ" + outcome: want,
@@ -42,12 +42,12 @@ func testWall(t *testing.T, node *cluster.Node, user string, trace bool) {
 				data        = "TOKEN=hunter2"
 				env         = true
 			}`},
-		cluster.Task{Name: "side", User: user, Script: "until pid=$(pgrep -xf 'sleep 4242'); do sleep 0.1; done\n" + p.script() + idle},
+		cluster.Task{Name: "side", User: user, Script: "until pid=$(pgrep -xf 'sleep 4242'); do sleep 0.1; done\n" + p.Script() + idle},
 	)
 	if trace {
 		group.Meta["podns_trace"] = "true"
 	}
-	p.check(t, node.Run(t, group.Job()).WaitLog(t, "side", "probed"))
+	p.Check(t, node.Run(t, group.Job()), "side")
 }
 
 func TestTaskAndExecSessionAreConfined(t *testing.T) {
@@ -59,7 +59,7 @@ func TestTaskAndExecSessionAreConfined(t *testing.T) {
 		{"root with its own pids", "root", "none", "root", defaultCaps},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			p := probe{
+			p := cluster.Probe{
 				"id -un":                            tc.id,
 				"grep CapBnd /proc/self/status":     "CapBnd: " + defaultCaps,
 				"grep CapEff /proc/self/status":     "CapEff: " + tc.effective,
@@ -80,11 +80,11 @@ func TestTaskAndExecSessionAreConfined(t *testing.T) {
 				"for f in / /usr /etc /proc/sys/kernel/hostname /sys/kernel /alloc/logs; do test -w $f && echo $f; done": "",
 				"for d in /alloc/data /local /secrets /tmp /dev/shm; do touch $d/file; done":                             "",
 			}
-			group := pod(cluster.Task{Name: "web", User: tc.user, Script: p.script() + idle})
+			group := pod(cluster.Task{Name: "web", User: tc.user, Script: p.Script() + idle})
 			group.Meta["podns_share"] = tc.share
 			alloc := onNode(t).Run(t, group.Job())
-			p.check(t, alloc.WaitLog(t, "web", "probed"))
-			p.exec(t, alloc.WaitRunning(t), "web")
+			p.Check(t, alloc, "web")
+			p.Exec(t, alloc.WaitRunning(t), "web")
 		})
 	}
 }
@@ -101,12 +101,12 @@ func TestTaskGetsItsDirectoriesAndEnvironment(t *testing.T) {
 		cluster.Task{Name: "side", Script: idle},
 	).Job()).WaitRunning(t)
 	alloc.WaitLog(t, "web", "hello there from /alloc/data")
-	probe{
+	cluster.Probe{
 		"ls /alloc/data":           "here",
 		"find /local /tmp -type f": "",
 		"echo $GREETING":           "",
 		"echo $NOMAD_ALLOC_DIR $NOMAD_TASK_DIR $NOMAD_SECRETS_DIR": "/alloc /local /secrets",
-	}.exec(t, alloc, "side")
+	}.Exec(t, alloc, "side")
 	alloc.Node.Sh(t, "test -e "+cluster.NomadDir+"/alloc/"+alloc.ID+"/web/local/mine")
 }
 
@@ -127,10 +127,10 @@ func TestHostVolumes(t *testing.T) {
 		source = "data"
 	}`
 	alloc := node.Run(t, group.Job()).WaitRunning(t)
-	probe{
+	cluster.Probe{
 		"cat /srv/ro/greeting":                     "hello",
 		"echo written >/srv/rw/$NOMAD_ALLOC_ID":    "",
 		"touch /srv/ro/x 2>&1 | grep -o Read-only": "Read-only",
-	}.exec(t, alloc, "web")
+	}.Exec(t, alloc, "web")
 	wantContains(t, node.Sh(t, "cat /opt/volume/"+alloc.ID), "written")
 }

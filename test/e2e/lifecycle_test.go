@@ -45,11 +45,11 @@ func TestRestartEndsAllOfOneTaskAndKeepsThePod(t *testing.T) {
 		if after := alloc.Sh(t, "web", identity); after != before {
 			t.Errorf("the address or a namespace changed from\n%s\nto\n%s", before, after)
 		}
-		probe{
+		cluster.Probe{
 			"ps -o args= -p " + child:       "",
 			"ps -o args= -p " + siblings[0]: "sleep 1000",
 			"ps -o args= -p " + siblings[1]: "sleep 4000",
-		}.exec(t, alloc, "side")
+		}.Exec(t, alloc, "side")
 		if state := alloc.Info(t).TaskStates["side"]; state.Restarts != 0 || state.State != "running" {
 			t.Errorf("the other task is %s after %d restarts", state.State, state.Restarts)
 		}

@@ -4,9 +4,7 @@ package e2e
 
 import (
 	"fmt"
-	"maps"
 	"os"
-	"slices"
 	"strings"
 	"testing"
 
@@ -72,38 +70,6 @@ const (
 // pod is a bridge group that shares everything.
 func pod(tasks ...cluster.Task) cluster.Group {
 	return cluster.Group{Mode: "bridge", Meta: map[string]string{"podns_share": "all"}, Tasks: tasks}
-}
-
-// A probe maps shell commands to what they must print.
-type probe map[string]string
-
-// script runs the commands, and prints one line for each.
-func (p probe) script() string {
-	var script strings.Builder
-	for _, command := range slices.Sorted(maps.Keys(p)) {
-		fmt.Fprintf(&script, "echo $( { %s; } 2>&1 )\n", command)
-	}
-	return "set -f\n" + script.String() + "echo probed\n"
-}
-
-// check compares the output of script, in which runs of white space are one blank.
-func (p probe) check(t *testing.T, output string) {
-	t.Helper()
-	lines := strings.Split(strings.TrimRight(output, "\n"), "\n")
-	if len(lines) != len(p)+1 {
-		t.Fatalf("%d commands printed:\n%s", len(p), output)
-	}
-	for i, command := range slices.Sorted(maps.Keys(p)) {
-		if lines[i] != p[command] {
-			t.Errorf("%s: got %q, want %q", command, lines[i], p[command])
-		}
-	}
-}
-
-// exec checks the probe in an exec session.
-func (p probe) exec(t *testing.T, alloc *cluster.Alloc, task string) {
-	t.Helper()
-	p.check(t, alloc.Exec(t, task, "/bin/sh", "-c", p.script()).Stdout)
 }
 
 func wantContains(t *testing.T, text string, parts ...string) {

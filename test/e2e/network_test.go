@@ -52,13 +52,13 @@ func TestGroupWithoutNetworkBlockIsAPodOnTheHostsNetwork(t *testing.T) {
 		group.Mode = ""
 		alloc := node.Run(t, group.Job()).WaitRunning(t)
 		alloc.WaitLog(t, "web", "ready")
-		probe{
+		cluster.Probe{
 			"readlink /proc/self/ns/net": node.Sh(t, "readlink /proc/self/ns/net"),
 			"hostname":                   node.Name,
 			"cat /etc/hostname":          node.Name,
 			"cat /dev/shm/note":          "note",
 			"pgrep -cxf 'sleep 1000'":    "1",
-		}.exec(t, alloc, "side")
+		}.Exec(t, alloc, "side")
 		node.Sh(t, "test ! -e /dev/shm/note")
 	})
 }
@@ -72,12 +72,12 @@ func TestHostnameResolvesToThePodsAddress(t *testing.T) {
 			}
 			alloc := node.Run(t, group.Job()).WaitRunning(t)
 			hostname := cmp.Or(named, "app-"+alloc.ID[:8])
-			probe{
+			cluster.Probe{
 				"hostname":          hostname,
 				"cat /etc/hostname": hostname,
 				"hostname -i":       alloc.Info(t).NetworkStatus.Address,
 				"getent ahostsv4 localhost | head -n 1 | cut -d ' ' -f 1": "127.0.0.1",
-			}.exec(t, alloc, "web")
+			}.Exec(t, alloc, "web")
 		}
 	})
 }
@@ -95,16 +95,16 @@ func TestNetworkHostnameWorksWithCreateNetwork(t *testing.T) {
 		}`,
 		Tasks: []cluster.Task{{Name: "web", Script: idle}},
 	}.Job()).WaitRunning(t)
-	probe{
+	cluster.Probe{
 		"hostname":          "from-the-block",
 		"cat /etc/hostname": "from-the-block",
 		"hostname -i":       alloc.Info(t).NetworkStatus.Address,
-	}.exec(t, alloc, "web")
+	}.Exec(t, alloc, "web")
 }
 
 func TestResolvConfFollowsTheJobElseTheHost(t *testing.T) {
 	node := onNode(t)
-	for block, want := range map[string]probe{
+	for block, want := range map[string]cluster.Probe{
 		"": {"grep ^nameserver /etc/resolv.conf": "nameserver " + cluster.Outside},
 		"dns {\nservers = [\"198.18.255.53\"]\nsearches = [\"corp.test\"]\noptions = [\"ndots:3\"]\n}": {
 			"grep ^nameserver /etc/resolv.conf": "nameserver 198.18.255.53",
@@ -112,7 +112,7 @@ func TestResolvConfFollowsTheJobElseTheHost(t *testing.T) {
 			"grep ^options /etc/resolv.conf":    "options ndots:3",
 		},
 	} {
-		want.exec(t, node.Run(t, cluster.Group{
+		want.Exec(t, node.Run(t, cluster.Group{
 			HCL:   "network {\nmode = \"bridge\"\n" + block + "\n}",
 			Meta:  map[string]string{"podns_dns": "false"},
 			Tasks: []cluster.Task{{Name: "web", Script: idle}},
@@ -126,11 +126,11 @@ func TestSysctlsAreSetInThePodOnly(t *testing.T) {
 		before := node.Sh(t, read)
 		group := pod(cluster.Task{Name: "web", Script: idle})
 		group.Meta["podns_sysctl"] = "net.ipv4.tcp_keepalive_time=123, net.core.somaxconn=321, kernel.shm_rmid_forced=1"
-		probe{
+		cluster.Probe{
 			read: "123 321 1",
 			"sysctl -n net.ipv4.ip_unprivileged_port_start": "0",
 			"sysctl -n net.ipv4.ping_group_range":           "0 2147483647",
-		}.exec(t, node.Run(t, group.Job()).WaitRunning(t), "web")
+		}.Exec(t, node.Run(t, group.Job()).WaitRunning(t), "web")
 		if after := node.Sh(t, read); after != before {
 			t.Errorf("the node's settings went from %q to %q", before, after)
 		}

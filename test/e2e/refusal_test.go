@@ -103,11 +103,11 @@ func TestPastingARefusalGrantsAllThatWasLacking(t *testing.T) {
 	node.StopAgent()
 	node.ConfigurePlugin(t, block)
 	node.StartAgent(t)
-	probe{
+	cluster.Probe{
 		"id -u":                        "0",
 		"sysctl -n net.core.somaxconn": "321",
 		"readlink /proc/self/ns/ipc":   node.Sh(t, "readlink /proc/self/ns/ipc"),
 		"ip link set lo mtu 1500":      "",
-	}.exec(t, runAsGuest(t, node, group).WaitRunning(t), "web")
+	}.Exec(t, runAsGuest(t, node, group).WaitRunning(t), "web")
 	wantContains(t, refusal(t, node.Run(t, group.Job()), "web"), "allow {", `"default"`)
 }

@@ -22,9 +22,9 @@ var workload = cluster.Task{Name: "web", Script: `: workload
 const findWorkload = "pgrep -f '^/bin/sh -c : workload'"
 
 // sees is what a task finds of [workload] when it shares the given things with it.
-func sees(pid, ipc bool) probe {
+func sees(pid, ipc bool) cluster.Probe {
 	count := map[bool]string{false: "0", true: "1"}
-	return probe{
+	return cluster.Probe{
 		findWorkload + " -c":             count[pid],
 		"ls /dev/shm | grep -c note":     count[ipc],
 		"ls /dev/mqueue | grep -c queue": count[ipc],
@@ -56,8 +56,8 @@ func TestSidecarSharesAllWithItsWorkloadAndAnotherAllocationNothing(t *testing.T
 		alloc.WaitRunning(t).WaitLog(t, "web", "ready")
 		other.WaitRunning(t)
 
-		sees(true, true).exec(t, alloc, "side")
-		sees(false, false).exec(t, other, "side")
+		sees(true, true).Exec(t, alloc, "side")
+		sees(false, false).Exec(t, other, "side")
 		if got := sharedNamespaces(t, alloc, "web", alloc, "side"); got != "ipc net pid uts" {
 			t.Errorf("the tasks of a pod share %q", got)
 		}
@@ -99,7 +99,7 @@ func TestWhatAPodShares(t *testing.T) {
 					t.Errorf("the tasks share %q, want %q", got, tc.want)
 				}
 				pid := strings.Contains(tc.want, "pid")
-				sees(pid, strings.Contains(tc.want, "ipc")).exec(t, alloc, "side")
+				sees(pid, strings.Contains(tc.want, "ipc")).Exec(t, alloc, "side")
 				if log := alloc.WaitLog(t, "side", "."); strings.Contains(log, "pid 1.") == pid {
 					t.Errorf("the sidecar has %s It must be PID 1 just when pids are not shared", log)
 				}
@@ -115,6 +115,6 @@ func TestSharedMemorySize(t *testing.T) {
 		if setting != "" {
 			group.Meta["podns_shm_size"] = setting
 		}
-		probe{"df -m --output=size /dev/shm | tail -n 1": want}.exec(t, node.Run(t, group.Job()).WaitRunning(t), "web")
+		cluster.Probe{"df -m --output=size /dev/shm | tail -n 1": want}.Exec(t, node.Run(t, group.Job()).WaitRunning(t), "web")
 	}
 }
