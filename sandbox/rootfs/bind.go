@@ -11,10 +11,10 @@ import (
 	"podns/internal/nofollow"
 )
 
-// CreateOption, among a bind mount's options, makes a missing source a directory.
+// CreateOption among a bind mount's options makes a missing source a directory.
 const CreateOption = "x-podns.create"
 
-// ProtectOption, followed by the name of a directory in a bind mount's source, makes
+// ProtectOption followed by the name of a directory in a bind mount's source makes
 // that read-only. A second mount would not do: links in an image can lead it astray.
 const ProtectOption = "x-podns.protect="
 

@@ -18,34 +18,58 @@ import (
 
 // Image is a writable overlay on an image's layers. Nothing is copied.
 type Image struct {
-	Layers  []string `json:"layers"`  // topmost first, all in one directory
+	Layers  []string `json:"layers"`  // topmost first, in one directory, with none of ",:\" in their names
 	Scratch string   `json:"scratch"` // an empty directory for what the task writes
 	Volumes []string `json:"volumes,omitempty"`
 }
 
-func (im *Image) mount(root string) error {
-	upper, work := filepath.Join(im.Scratch, "upper"), filepath.Join(im.Scratch, "work")
+// Where an image's two directories are attached, beside the root.
+const (
+	layersName  = "layers"
+	scratchName = "scratch"
+)
+
+func (n *Namespace) gatherImage(im *Image) (func(string) error, error) {
+	layers, layersErr := n.clone(filepath.Dir(im.Layers[0]), "bind")
+	scratch, scratchErr := n.clone(im.Scratch, "bind")
+	return func(root string) error {
+		err := errors.Join(attach(layers, filepath.Join(n.dir, layersName)), attach(scratch, filepath.Join(n.dir, scratchName)))
+		if err != nil {
+			return err
+		}
+		if err := n.mountOverlay(root, im.Layers); err != nil {
+			return err
+		}
+		if err := errors.Join(clearEtc(root), n.openRoot(root)); err != nil {
+			return err
+		}
+		return n.stageVolumes(im.Volumes)
+	}, errors.Join(layersErr, scratchErr)
+}
+
+func (n *Namespace) mountOverlay(root string, layers []string) error {
+	// Relative names fit in the page that options have, and need no escaping. This
+	// thread's working directory is its own, as its mount namespace is.
+	if err := unix.Chdir(filepath.Join(n.dir, layersName)); err != nil {
+		return fmt.Errorf("image layers: %w", err)
+	}
+	const upper, work = "../" + scratchName + "/upper", "../" + scratchName + "/work"
 	// An overlay's root takes its mode from the upper directory.
 	if err := errors.Join(os.Mkdir(upper, 0o755), os.Mkdir(work, 0o700)); err != nil {
 		return err
 	}
-	// Options must fit in a page, hence relative names. This thread's working
-	// directory is its own, as its mount namespace is.
-	if err := unix.Chdir(filepath.Dir(im.Layers[0])); err != nil {
-		return fmt.Errorf("image layers: %w", err)
-	}
-	escape := strings.NewReplacer(`\`, `\\`, ",", `\,`, ":", `\:`).Replace
-	lower := make([]string, len(im.Layers))
-	for i, layer := range im.Layers {
-		lower[i] = escape(filepath.Base(layer))
+	lower := make([]string, len(layers))
+	for i, layer := range layers {
+		lower[i] = filepath.Base(layer)
 	}
 	// A root never outlives its task, so it is volatile: otherwise each stop would
-	// wait for the whole disk to be synced.
-	options := "volatile,index=off,upperdir=" + escape(upper) + ",workdir=" + escape(work) + ",lowerdir=" + strings.Join(lower, ":")
+	// wait for the whole disk to be synced. Without redirect_dir an image's directories
+	// could not be renamed, which in a VOLUME, docker's copy of them can.
+	options := "volatile,index=off,redirect_dir=on,upperdir=" + upper + ",workdir=" + work + ",lowerdir=" + strings.Join(lower, ":")
 	if err := unix.Mount("overlay", root, "overlay", 0, options); err != nil {
 		return fmt.Errorf("mount the image: %w: the kernel needs overlayfs, and data_dir a filesystem that can hold its upper layer, such as ext4 or xfs", err)
 	}
-	return clearEtc(root)
+	return nil
 }
 
 // clearEtc removes links and directories from where every task has a file mounted, as
@@ -69,9 +93,9 @@ func clearEtc(root string) error {
 // stageVolumes gives each VOLUME a mount of its own, which stays writable under a
 // read-only root. One that is empty in the image is a plain directory, as in docker.
 // One with content is that part of the overlay, where docker would copy it.
-func (im *Image) stageVolumes(n *Namespace) error {
-	for i, volume := range im.Volumes {
-		tree, err := im.volume(n, volume, filepath.Join(im.Scratch, "volume"+strconv.Itoa(i)))
+func (n *Namespace) stageVolumes(volumes []string) error {
+	for i, volume := range volumes {
+		tree, err := n.volume(volume, filepath.Join(n.dir, scratchName, "volume"+strconv.Itoa(i)))
 		if err != nil {
 			return fmt.Errorf("volume %q: %w", volume, err)
 		}
@@ -82,7 +106,7 @@ func (im *Image) stageVolumes(n *Namespace) error {
 	return nil
 }
 
-func (im *Image) volume(n *Namespace, volume, plain string) (*os.File, error) {
+func (n *Namespace) volume(volume, plain string) (*os.File, error) {
 	dir, err := n.Open(volume, fs.ModeDir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return clone(plain, []string{CreateOption})

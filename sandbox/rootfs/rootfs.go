@@ -108,34 +108,12 @@ func (n *Namespace) clone(source string, options ...string) (*os.File, error) {
 func (n *Namespace) gather(spec Spec) (fill func(root string) error, err error) {
 	switch {
 	case spec.Image != nil:
-		return n.gatherImage(*spec.Image)
+		return n.gatherImage(spec.Image)
 	case spec.Host != nil:
 		return n.gatherHost(spec.Host)
 	default:
 		return nil, errors.New("no root filesystem is described")
 	}
-}
-
-func (n *Namespace) gatherImage(im Image) (func(string) error, error) {
-	layers, layersErr := n.clone(filepath.Dir(im.Layers[0]), "bind")
-	scratch, scratchErr := n.clone(im.Scratch, "bind")
-	return func(root string) error {
-		layerDir := n.nextSource()
-		im.Layers, im.Scratch = slices.Clone(im.Layers), n.nextSource()
-		for i, layer := range im.Layers {
-			im.Layers[i] = filepath.Join(layerDir, filepath.Base(layer))
-		}
-		if err := errors.Join(attach(layers, layerDir), attach(scratch, im.Scratch)); err != nil {
-			return err
-		}
-		if err := im.mount(root); err != nil {
-			return err
-		}
-		if err := n.openRoot(root); err != nil {
-			return err
-		}
-		return im.stageVolumes(n)
-	}, errors.Join(layersErr, scratchErr)
 }
 
 func (n *Namespace) build(fill func(root string) error) error {

@@ -93,6 +93,12 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 				"touch /covered/x; ls /alloc/data": "x", fails("touch /tmp/x"): "Read-only file system",
 			},
 		},
+		// Where a rename is refused, mv copies, and the file gets a new inode.
+		"directory-renamed-in-a-volume": {
+			layers: []images.Layer{{"/data/old/file": {}}},
+			config: images.Config{Volumes: map[string]struct{}{"/data": {}}},
+			want:   cluster.Probe{"cd /data; was=$(stat -c %i old/file); mv old new; echo $(( $(stat -c %i new/file) - was )); ls": "0 new"},
+		},
 		"environment": {
 			config: images.Config{Env: []string{"PATH=/bin", "HOME=/srv", "KEPT=a=b", "REPLACED=image", "NO_VALUE"}},
 			hcl:    `env { REPLACED = "job" }`,
