@@ -71,7 +71,7 @@ func (b *bridge) diagnose(found *findings) error {
 	if err != nil {
 		return err
 	}
-	const remedy = "the driver repairs this when it starts, and after a firewall reload"
+	const remedy = "restart Nomad, since the driver repairs this when it starts, and after a firewall reload"
 	if err := b.checkAll(leases); err != nil {
 		found.add(fmt.Errorf("bridge %q: %w: %s; look for what undoes it", b.name, err, remedy))
 	}
