@@ -70,7 +70,13 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 	}
 	session, err := t.Exec(stream.Context(), setup.GetCommand(), setup.GetTty())
 	if err != nil {
-		return final(err)
+		// Said as a shell would say it: Nomad puts a call's error in a WebSocket close
+		// frame, and loses one that is too long for that.
+		const cannotRun = 127
+		if err := stream.Send(&proto.ExecOutput{Stderr: &proto.ExecData{Data: []byte("podns: " + err.Error() + "\r\n")}}); err != nil {
+			return err
+		}
+		return finish(stream, &proto.ExitResult{ExitCode: cannotRun})
 	}
 	go feed(stream, session) // ends with the stream, which ends with this call
 
@@ -89,8 +95,12 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 	if err != nil {
 		return final(err)
 	}
+	return finish(stream, exitResult(exit))
+}
+
+func finish(stream execStream, result *proto.ExitResult) error {
 	closed := &proto.ExecData{Close: true}
-	for _, frame := range []*proto.ExecOutput{{Stdout: closed}, {Stderr: closed}, {Exited: true, Result: exitResult(exit)}} {
+	for _, frame := range []*proto.ExecOutput{{Stdout: closed}, {Stderr: closed}, {Exited: true, Result: result}} {
 		if err := stream.Send(frame); err != nil {
 			return err
 		}
