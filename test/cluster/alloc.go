@@ -200,11 +200,16 @@ func (a *Alloc) Exec(tb testing.TB, task string, command ...string) Result {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	var stdout, stderr strings.Builder
-	code, err := a.Node.Cluster.API.Allocations().Exec(ctx, a.Info(tb), task, false, command,
-		strings.NewReader(""), &stdout, &stderr, nil, a.Job.query())
-	if err != nil {
-		tb.Fatalf("exec %q in task %q: %v", command, task, err)
-	}
+	var code int
+	testenv.Eventually(tb, func() (err error) {
+		code, err = a.Node.Cluster.API.Allocations().Exec(ctx, a.Info(tb), task, false, command,
+			strings.NewReader(""), &stdout, &stderr, nil, a.Job.query())
+		// The client can say this of a task that it has reported running. Nothing has been run then.
+		if err != nil && !strings.Contains(err.Error(), "not started yet") {
+			tb.Fatalf("exec %q in task %q: %v", command, task, err)
+		}
+		return err
+	})
 	return Result{stdout.String(), stderr.String(), code}
 }
 
