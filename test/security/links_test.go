@@ -103,7 +103,7 @@ func TestLinksInARootLeadNowhereOnTheHost(t *testing.T) {
 	config := fmt.Sprintf("image = %q", images.Serve(t, node).Push(t, "links:1", image))
 
 	alloc := node.Run(t, alone(cluster.Task{Script: idle, Config: config}).Job()).WaitRunning(t)
-	if got := alloc.Sh(t, "main", "cat "+host+"/secret"); !strings.HasPrefix(got, "127.0.0.1") {
+	if got := alloc.Sh(t, "main", "test ! -e "+host+"/secret; cat /etc/hosts"); !strings.HasPrefix(got, "127.0.0.1") {
 		t.Errorf("the link at /etc/hosts leads to %q", got)
 	}
 	alloc.Sh(t, "main", "ln -s "+host+" /planted; ln -sf "+host+"/secret /etc/group")
@@ -113,6 +113,19 @@ func TestLinksInARootLeadNowhereOnTheHost(t *testing.T) {
 
 	// The host's file would have this user.
 	wantContains(t, refusal(t, node.Run(t, alone(cluster.Task{User: "host", Script: idle, Config: config}).Job())), "not in the image")
+}
+
+// podns removes a link that an image has at /etc/hosts, to mount its own file there.
+func TestLinkedEtcIsNotClearedOnTheHost(t *testing.T) {
+	node := onNode(t)
+	const host = "/opt/other-etc"
+	node.Sh(t, "mkdir -p "+host+"; ln -sfn elsewhere "+host+"/hosts")
+	image := images.Shell(t, images.Layer{"/etc": {Link: host}, host: {Dir: true}})
+	config := fmt.Sprintf("image = %q", images.Serve(t, node).Push(t, "etc:1", image))
+	node.Run(t, alone(cluster.Task{Script: idle, Config: config}).Job()).WaitRunning(t)
+	if got := node.Sh(t, "find "+host+" -mindepth 1 -printf '%f %l'"); got != "hosts elsewhere" {
+		t.Errorf("the host's directory now has %q", got)
+	}
 }
 
 // A start checks its paths, then pulls its image, then mounts. Holding up the pull
