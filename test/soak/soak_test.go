@@ -165,8 +165,8 @@ func (s *soak) wave(faults *deck) {
 // answer for an error, so it is the inventory that tells.
 func (s *soak) collect() { _ = s.node.Cluster.API.Nodes().GC(s.node.ID, nil) }
 
-// stopStrays stops jobs again. Nomad passes over an allocation that has failed, and
-// its agent may yet run one that is [stillborn].
+// stopStrays stops jobs again, since under these kills Nomad now and then leaves an
+// allocation of a stopped job running without ever asking its tasks to end.
 func (s *soak) stopStrays() {
 	stubs, _, err := s.node.Cluster.API.Allocations().List(nil)
 	if err != nil {
