@@ -96,14 +96,14 @@ const recordName = "pod.json"
 var errNewer = errors.New("written by a newer podns: upgrade, or stop the allocation with the version that started it")
 
 func (d podDirs) writeRecord(r *Record) error {
-	if err := atomicfile.WriteJSON(filepath.Join(d.data, recordName), r); err != nil {
+	if err := atomicfile.WriteJSONForBoot(filepath.Join(d.data, recordName), r); err != nil {
 		return err
 	}
 	failpoint.Hit("pod.half-recorded")
 	if err := os.MkdirAll(d.inRun("tasks"), 0o700); err != nil {
 		return err
 	}
-	return atomicfile.WriteJSON(d.inRun(recordName), r)
+	return atomicfile.WriteJSONForBoot(d.inRun(recordName), r)
 }
 
 // readRecord returns the first copy that is whole.
@@ -123,7 +123,7 @@ func (d podDirs) readRecord() (*Record, error) {
 func (d podDirs) mendRecord(r *Record) (errs error) {
 	for _, dir := range []string{d.data, d.run} {
 		if _, err := readCopy(dir); err != nil && !errors.Is(err, errNewer) {
-			errs = errors.Join(errs, atomicfile.WriteJSON(filepath.Join(dir, recordName), r))
+			errs = errors.Join(errs, atomicfile.WriteJSONForBoot(filepath.Join(dir, recordName), r))
 		}
 	}
 	return errs

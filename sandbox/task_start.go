@@ -102,7 +102,7 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 		return Started{}, errRemoved
 	}
 	t.record.Pid, t.record.Started = pid, time.Now()
-	if err := atomicfile.WriteJSON(p.taskRecord(t.key), t.record); err != nil {
+	if err := atomicfile.WriteJSONForBoot(p.taskRecord(t.key), t.record); err != nil {
 		return Started{}, err
 	}
 	t.watch()
@@ -147,7 +147,7 @@ func (t *Task) recordSpec(spec *TaskSpec) error {
 	}
 	t.record.Cgroup, t.record.Image, t.record.Labels = spec.Cgroup, spec.Image, spec.Labels
 	defer failpoint.Hit("task.recorded")
-	return atomicfile.WriteJSON(p.taskRecord(t.key), t.record)
+	return atomicfile.WriteJSONForBoot(p.taskRecord(t.key), t.record)
 }
 
 // connect returns the interfaces that the task will have.
