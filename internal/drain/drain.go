@@ -48,5 +48,12 @@ func (r *Reader) readBuffered(p []byte) (n int) {
 	return n
 }
 
+// Grow lets a pipe hold size bytes. If the kernel refuses, the pipe is merely slower.
+func (r *Reader) Grow(size int) {
+	if raw, err := r.file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, size) })
+	}
+}
+
 // Close closes the file.
 func (r *Reader) Close() error { return r.file.Close() }

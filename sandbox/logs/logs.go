@@ -37,6 +37,9 @@ type Limits struct {
 // logmonPatience is how long logmon may take to open its FIFO, or to read the end of the output.
 const logmonPatience = 5 * time.Second
 
+// floodBuffer is the most that is read at once.
+const floodBuffer = 256 << 10
+
 // Stream is one output being copied.
 type Stream struct {
 	spec   Spec
@@ -91,7 +94,8 @@ func (s *Stream) run() {
 	} else if err := s.openFIFO(); err != nil {
 		s.replaceLogmon(err)
 	}
-	// Most tasks say little. Only one that fills the buffer gets a pipe's worth.
+	// Most tasks say little. Only one that fills the buffer gets a larger one, and
+	// in the end a larger pipe.
 	buffer := make([]byte, 4<<10)
 	for {
 		n, err := s.source.Read(buffer)
@@ -99,8 +103,9 @@ func (s *Stream) run() {
 			break
 		}
 		s.write(buffer[:n])
-		if n == len(buffer) && n < 64<<10 {
-			buffer = make([]byte, 64<<10)
+		if n == len(buffer) && n < floodBuffer {
+			buffer = make([]byte, min(16*n, floodBuffer))
+			s.source.Grow(len(buffer))
 		}
 	}
 	if s.files != nil {
