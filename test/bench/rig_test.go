@@ -37,15 +37,14 @@ const (
 	builtinLogs = "logs { builtin = true }\n"
 )
 
-// agent leaves statistics off, as Nomad does, and gives exec a chroot of one file.
+// agent gives exec a chroot of one file.
 const agent = `
-telemetry { publish_allocation_metrics = false }
 client {
   chroot_env { "` + busybox + `" = "` + busybox + `" }
 }`
 
 func (r *rig) boot(b *testing.B, c *cluster.Cluster) {
-	r.node = c.AddNode(b, cluster.NodeConfig{Plugin: metrics + r.plugin, Agent: agent, NoPodns: r.driver != "podns"})
+	r.node = c.AddNode(b, cluster.NodeConfig{Plugin: metrics + r.plugin, Agent: agent, NoStats: true, NoPodns: r.driver != "podns"})
 }
 
 // job is the group: a web server and an idle sidecar. Port 0 is a dynamic one.

@@ -22,7 +22,7 @@ const clientHCL = `
 name       = %[1]q
 datacenter = %[1]q
 data_dir   = %[2]q
-telemetry { publish_allocation_metrics = true } # or no task statistics are collected
+telemetry { publish_allocation_metrics = %[4]t } # without, no task statistics are collected
 client {
   enabled           = true
   servers           = [%[3]q]
@@ -56,7 +56,7 @@ func (n *Node) install(tb testing.TB) {
 		"/etc/hosts":              "127.0.0.1 localhost\n::1 localhost\n" + n.Addr + " " + n.Name + "\n",
 		"/etc/hostname":           n.Name + "\n",
 		ConfigDir + "/agent.hcl":  fmt.Sprintf(agentHCL, n.Cluster.config.ACL, n.Addr),
-		ConfigDir + "/client.hcl": fmt.Sprintf(clientHCL, n.Name, NomadDir, n.Cluster.addr),
+		ConfigDir + "/client.hcl": fmt.Sprintf(clientHCL, n.Name, NomadDir, n.Cluster.addr, !n.config.NoStats),
 		ConfigDir + "/test.hcl":   n.config.Agent,
 	})
 	if !n.config.NoCNI {

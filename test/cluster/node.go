@@ -37,6 +37,7 @@ type NodeConfig struct {
 
 	NoCNI      bool // leave out the reference CNI plugins
 	NoPodns    bool // leave out podns: its binary, its block and its conflist
+	NoStats    bool // collect no task statistics, as Nomad does by default
 	Failpoints bool // install the binary that has failure points
 }
 
