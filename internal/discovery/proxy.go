@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/accept"
 	"podns/internal/discovery/catalog"
 )
 
@@ -28,8 +29,6 @@ const (
 	connectTimeout = 2 * time.Second
 	// shunTime is how long an instance that failed is tried only after the others.
 	shunTime = 10 * time.Second
-	// acceptPause keeps a lasting failure, such as a lack of descriptors, from spinning.
-	acceptPause = 100 * time.Millisecond
 	// chunkSize is the most that one direction of a connection holds.
 	chunkSize = 64 << 10
 )
@@ -76,30 +75,13 @@ func (p *Pod) serveUpstreams(ctx context.Context) error {
 }
 
 func (x *proxy) serve(ctx context.Context, listener net.Listener) {
-	var connections sync.WaitGroup
-	defer connections.Wait()
-	context.AfterFunc(ctx, func() { listener.Close() })
-	for {
-		conn, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(acceptPause)
-			continue
+	accept.Serve(ctx, listener, x.slots, func(conn net.Conn) {
+		if instance := x.connect(ctx); instance != nil {
+			relay(ctx, conn.(*net.TCPConn), instance.(*net.TCPConn))
+		} else {
+			reset(conn)
 		}
-		if x.slots.Acquire(ctx, 1) != nil {
-			conn.Close()
-			return
-		}
-		connections.Go(func() {
-			defer x.slots.Release(1)
-			if instance := x.connect(ctx); instance != nil {
-				relay(ctx, conn.(*net.TCPConn), instance.(*net.TCPConn))
-			} else {
-				reset(conn)
-			}
-		})
-	}
+	})
 }
 
 // connect returns a connection to the first instance that takes one, or nil.

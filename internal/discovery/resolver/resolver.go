@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"podns/internal/accept"
 	"podns/internal/discovery/catalog"
 )
 
@@ -164,28 +165,11 @@ func (r *Resolver) resolveLater(ctx context.Context, waiting *sync.WaitGroup, q 
 
 // ServeTCP answers on listener until ctx ends, and closes it.
 func (r *Resolver) ServeTCP(ctx context.Context, listener net.Listener, f Forwarder) {
-	var conversations sync.WaitGroup
-	defer conversations.Wait()
-	context.AfterFunc(ctx, func() { listener.Close() })
-	for {
-		conn, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(errorPause)
-			continue
-		}
-		if r.connections.Acquire(ctx, 1) != nil {
-			conn.Close()
-			return
-		}
-		conversations.Go(func() {
-			defer r.connections.Release(1)
-			defer conn.Close()
-			defer context.AfterFunc(ctx, func() { conn.Close() })()
-			r.converse(ctx, conn, f)
-		})
-	}
+	accept.Serve(ctx, listener, r.connections, func(conn net.Conn) {
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		r.converse(ctx, conn, f)
+	})
 }
 
 func (r *Resolver) converse(ctx context.Context, conn net.Conn, f Forwarder) {
