@@ -1,0 +1,122 @@
+// Package docs holds the manual to the code.
+package docs
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"podns/driver/config"
+	"podns/driver/schema"
+)
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func pages(t *testing.T) []string {
+	t.Helper()
+	all, err := filepath.Glob("*.md")
+	if err != nil || len(all) == 0 {
+		t.Fatal("no pages: ", err)
+	}
+	return append(all, "../README.md")
+}
+
+func matches(pattern, text string) (found []string) {
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found = append(found, match[1])
+	}
+	return found
+}
+
+// keys returns the first column of the tables under a heading.
+func keys(t *testing.T, page, heading string) []string {
+	_, section, _ := strings.Cut(read(t, page), "\n## "+heading+"\n")
+	section, _, _ = strings.Cut(section, "\n## ")
+	return matches("(?m)^\\| `([^`]+)` \\|", section)
+}
+
+func TestPluginReferenceListsEveryKey(t *testing.T) {
+	all := schema.Keys[config.Plugin]()
+	want := slices.DeleteFunc(slices.Clone(all), func(block string) bool {
+		return slices.ContainsFunc(all, func(key string) bool { return strings.HasPrefix(key, block+".") })
+	})
+	if diff := cmp.Diff(want, append(keys(t, "plugin.md", "Settings"), keys(t, "plugin.md", "Allow blocks")...)); diff != "" {
+		t.Error(diff)
+	}
+	for _, path := range config.DefaultPlugin().HostRoot {
+		if !strings.Contains(read(t, "plugin.md"), "`"+strings.TrimPrefix(path, "/etc/")+"`") {
+			t.Errorf("the default host_root has %s, which is not listed", path)
+		}
+	}
+}
+
+func TestJobReferenceListsEveryGroupSetting(t *testing.T) {
+	if diff := cmp.Diff(config.MetaKeys(), slices.Sorted(slices.Values(keys(t, "jobs.md", "Group settings")))); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestEveryCompleteJobIsAnExampleThatTheTestsRun(t *testing.T) {
+	var tests, examples strings.Builder
+	err := filepath.WalkDir("../test", func(path string, _ fs.DirEntry, err error) error {
+		if strings.HasSuffix(path, "_test.go") {
+			tests.WriteString(read(t, path))
+		}
+		return err
+	})
+	files, _ := filepath.Glob("../examples/*.nomad.hcl")
+	if err != nil || len(files) == 0 {
+		t.Fatal("no examples: ", err)
+	}
+	for _, file := range files {
+		examples.WriteString(read(t, file))
+		if !strings.Contains(tests.String(), filepath.Base(file)+`"`) {
+			t.Errorf("no test names %s", file)
+		}
+	}
+	for _, page := range pages(t) {
+		for _, job := range matches("(?ms)^(job \".*?)^```", read(t, page)) {
+			if !strings.Contains(examples.String(), job) {
+				t.Errorf("%s has a job that is not among the examples:\n%s", page, job)
+			}
+		}
+	}
+}
+
+func TestLinksLeadSomewhere(t *testing.T) {
+	for _, page := range pages(t) {
+		for _, link := range matches(`\]\(([^):]+)\)`, read(t, page)) {
+			file, anchor, _ := strings.Cut(link, "#")
+			target := page
+			if file != "" {
+				target = filepath.Join(filepath.Dir(page), file)
+			}
+			if _, err := os.Stat(target); err != nil {
+				t.Errorf("%s: %v", page, err)
+			} else if anchor != "" && !slices.Contains(anchors(read(t, target)), anchor) {
+				t.Errorf("%s: %s has no heading #%s", page, target, anchor)
+			}
+		}
+	}
+}
+
+func anchors(page string) (all []string) {
+	for _, heading := range matches(`(?m)^#+ (.*)$`, page) {
+		plain := regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading), "")
+		all = append(all, strings.ReplaceAll(plain, " ", "-"))
+	}
+	return all
+}
