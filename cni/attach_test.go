@@ -17,8 +17,8 @@ import (
 
 func TestNothingToDoTouchesNothing(t *testing.T) {
 	state := t.TempDir() + "/state"
-	must(t, Attach(t.Context(), Config{}, Pod{NetNS: "/nonexistent", StateDir: state}, nil))
-	must(t, Detach(t.Context(), state, ""))
+	testenv.Must(t, Attach(t.Context(), Config{}, Pod{NetNS: "/nonexistent", StateDir: state}, nil))
+	testenv.Must(t, Detach(t.Context(), state, ""))
 	if _, err := os.Stat(state); err == nil {
 		t.Error("the state directory was made")
 	}
@@ -28,7 +28,7 @@ func TestChainLearnsTheTruthAboutThePod(t *testing.T) {
 	r := threeProbes(t)
 	r.Pod.Args = map[string]string{"JOB": "a;IP=10.0.0.9\x00", "GROUP": "web"}
 	r.Pod.Ports = []Port{{HostPort: 8080, PodPort: 80, Protocol: "tcp"}}
-	must(t, r.attach())
+	testenv.Must(t, r.attach())
 	calls := r.wantCalls("ADD a, ADD b, ADD c")
 
 	prev := decodeResult(t, calls[0].PrevResult)
@@ -62,7 +62,7 @@ func TestChainLearnsTheTruthAboutThePod(t *testing.T) {
 func TestNoChainWithoutEth0(t *testing.T) {
 	r := threeProbes(t)
 	r.sh("ip link del outer")
-	must(t, r.attach())
+	testenv.Must(t, r.attach())
 	r.wantCalls("ADD c")
 }
 
@@ -74,11 +74,11 @@ func TestReferencePluginsActOnEth0(t *testing.T) {
 			r.write("any-name.conflist", `{"cniVersion": "`+version+`", "name": "shape", "plugins": [
 				{"type": "tuning", "sysctl": {"net.core.somaxconn": "321"}},
 				{"type": "bandwidth", "ingressRate": ${rate}, "ingressBurst": 80000}]}`)
-			must(t, r.attach())
+			testenv.Must(t, r.attach())
 			r.inPod("grep -x 321 /proc/sys/net/core/somaxconn")
 			r.sh("tc qdisc show dev outer | grep 'tbf.*8Mbit'")
 			r.sh("ip link del outer") // as Nomad does first
-			must(t, r.detach())
+			testenv.Must(t, r.detach())
 			r.nothingLeft()
 		})
 	}
@@ -96,7 +96,7 @@ func TestExtraNetworkIsReachedAndEth0KeepsTheDefaultRoute(t *testing.T) {
 		"ranges": [[{"subnet": "${subnet}"}], [{"subnet": "fd00:2::/64"}]]}}`)
 	const defaults = "ip route show default; ip -6 route show default"
 	before := r.inPod(defaults)
-	must(t, r.attach())
+	testenv.Must(t, r.attach())
 	if after := r.inPod(defaults); after != before {
 		t.Errorf("default routes were\n%sand are\n%s", before, after)
 	}
@@ -106,12 +106,12 @@ func TestExtraNetworkIsReachedAndEth0KeepsTheDefaultRoute(t *testing.T) {
 	}
 
 	var listener net.Listener
-	must(t, netns.Do(r.Pod.NetNS, func() (err error) {
+	testenv.Must(t, netns.Do(r.Pod.NetNS, func() (err error) {
 		listener, err = net.Listen("tcp", ":80")
 		return err
 	}))
 	for from, addr := range map[string]string{"/proc/self/ns/net": "10.1.0.2:80", neighbour: "10.2.0.2:80"} {
-		must(t, netns.Do(from, func() error {
+		testenv.Must(t, netns.Do(from, func() error {
 			conn, err := net.DialTimeout("tcp", addr, time.Minute)
 			if err != nil {
 				return err
@@ -121,9 +121,9 @@ func TestExtraNetworkIsReachedAndEth0KeepsTheDefaultRoute(t *testing.T) {
 	}
 
 	// Neither the namespace nor the file is needed to free the addresses.
-	must(t, errors.Join(listener.Close(), netns.Remove(r.Pod.NetNS), os.Remove(r.Dir+"/lan.conf")))
+	testenv.Must(t, errors.Join(listener.Close(), netns.Remove(r.Pod.NetNS), os.Remove(r.Dir+"/lan.conf")))
 	r.sh("test -e " + r.Dir + "/ipam/lan/10.2.0.2")
-	must(t, r.detach())
+	testenv.Must(t, r.detach())
 	r.sh("test ! -e " + r.Dir + "/ipam/lan/10.2.0.2")
 }
 
@@ -178,7 +178,7 @@ func TestHungPluginIsKilledWithItsChildren(t *testing.T) {
 
 func TestDetachRetriesOnlyWhatFailedThenGivesUp(t *testing.T) {
 	r := threeProbes(t)
-	must(t, r.attach())
+	testenv.Must(t, r.attach())
 	r.wantCalls("ADD a, ADD b, ADD c")
 	r.probes("chain", "edited")
 	r.write("b.DEL", "fail")
@@ -186,7 +186,7 @@ func TestDetachRetriesOnlyWhatFailedThenGivesUp(t *testing.T) {
 	if calls := r.wantCalls("DEL c, DEL b, DEL a"); calls[1].NetNS != r.Pod.NetNS || len(decodeResult(t, calls[1].PrevResult).IPs) != 2 {
 		t.Errorf("DEL got %+v", calls[1])
 	}
-	must(t, netns.Remove(r.Pod.NetNS))
+	testenv.Must(t, netns.Remove(r.Pod.NetNS))
 	for try := 2; try <= MaxDetachTries; try++ {
 		if err := r.detach(); err == nil || errors.Is(err, ErrAbandoned) != (try == MaxDetachTries) {
 			t.Fatalf("try %d: %v", try, err)
@@ -195,18 +195,18 @@ func TestDetachRetriesOnlyWhatFailedThenGivesUp(t *testing.T) {
 			t.Errorf("DEL got the namespace %q, which is gone", got)
 		}
 	}
-	must(t, r.detach())
+	testenv.Must(t, r.detach())
 	r.wantCalls("")
 }
 
 func TestOldFailureDoesNotBlockANewAttach(t *testing.T) {
 	r := threeProbes(t)
-	must(t, r.attach())
+	testenv.Must(t, r.attach())
 	r.write("b.DEL", "fail")
 	r.probes("chain", "new")
-	must(t, r.attach())
-	must(t, os.Remove(r.Dir+"/b.DEL"))
-	must(t, r.detach())
+	testenv.Must(t, r.attach())
+	testenv.Must(t, os.Remove(r.Dir+"/b.DEL"))
+	testenv.Must(t, r.detach())
 	r.nothingLeft()
 }
 
@@ -231,7 +231,7 @@ func TestBadRequestsRunNoPlugin(t *testing.T) {
 		r.wantCalls("")
 		r.nothingLeft()
 	}
-	must(t, r.attach()) // the bad files harm no other pod
+	testenv.Must(t, r.attach()) // the bad files harm no other pod
 }
 
 func TestUnnamedInterfacesAvoidNamedOnes(t *testing.T) {
@@ -243,7 +243,7 @@ func TestUnnamedInterfacesAvoidNamedOnes(t *testing.T) {
 
 func TestInspectNamesEveryProblem(t *testing.T) {
 	r := threeProbes(t)
-	must(t, errors.Join(Inspect(r.Config)...))
+	testenv.Must(t, errors.Join(Inspect(r.Config)...))
 	r.Config.Chain = append(r.Config.Chain, "lost")
 	r.write("garbage.conf", "garbage")
 	r.write("copy.json", `{"cniVersion": "1.0.0", "name": "extra", "type": "probe"}`)
@@ -251,7 +251,7 @@ func TestInspectNamesEveryProblem(t *testing.T) {
 	r.write("absent.conf", `{"cniVersion": "1.0.0", "name": "absent", "type": "nowhere"}`)
 	r.write("new.conf", `{"cniVersion": "1.1.0", "name": "new", "type": "old"}`)
 	r.write("chain.conflist~", "an editor's backup")
-	must(t, os.WriteFile(r.Dir+"/old", []byte("#!/bin/sh\necho '{\"cniVersion\": \"0.3.1\", \"supportedVersions\": [\"0.3.1\"]}'"), 0o700))
+	testenv.Must(t, os.WriteFile(r.Dir+"/old", []byte("#!/bin/sh\necho '{\"cniVersion\": \"0.3.1\", \"supportedVersions\": [\"0.3.1\"]}'"), 0o700))
 	errs := Inspect(r.Config)
 	wantError(t, errors.Join(errs...), `"lost"`, "garbage.conf: line 1", "copy.json and", `unknown variable "mtu"`, `"nowhere"`, "does not speak CNI 1.1.0")
 	if len(errs) != 6 {
@@ -262,9 +262,9 @@ func TestInspectNamesEveryProblem(t *testing.T) {
 // The files in testdata/v1 are a promise to every later release: never edit them.
 func TestFirstFormatIsRead(t *testing.T) {
 	r := newRig(t)
-	must(t, os.CopyFS(r.Pod.StateDir, os.DirFS("testdata/v1")))
-	must(t, os.MkdirAll("/run/fixture", 0o700))
-	must(t, errors.Join(os.RemoveAll("/run/fixture/bin"), os.Symlink(r.Dir, "/run/fixture/bin")))
+	testenv.Must(t, os.CopyFS(r.Pod.StateDir, os.DirFS("testdata/v1")))
+	testenv.Must(t, os.MkdirAll("/run/fixture", 0o700))
+	testenv.Must(t, errors.Join(os.RemoveAll("/run/fixture/bin"), os.Symlink(r.Dir, "/run/fixture/bin")))
 	if results, err := Results(r.Pod.StateDir); err != nil || len(results) != 1 || results[0].Network != "chain" {
 		t.Errorf("Results: %s, %v", results, err)
 	}
@@ -281,13 +281,13 @@ func TestFirstFormatIsRead(t *testing.T) {
 func TestUnreadableRecords(t *testing.T) {
 	dir := t.TempDir()
 	path := filepath.Join(dir, recordName)
-	must(t, os.WriteFile(path, []byte(`{"version": 2, "steps": 1}`), 0o600))
+	testenv.Must(t, os.WriteFile(path, []byte(`{"version": 2, "steps": 1}`), 0o600))
 	for range 2 { // it is kept
 		wantError(t, Detach(t.Context(), dir, ""), "newer podns")
 	}
-	must(t, os.Truncate(path, 5))
+	testenv.Must(t, os.Truncate(path, 5))
 	if err := Detach(t.Context(), dir, ""); !errors.Is(err, ErrAbandoned) {
 		t.Errorf("got %v, want ErrAbandoned", err)
 	}
-	must(t, Detach(t.Context(), dir, ""))
+	testenv.Must(t, Detach(t.Context(), dir, ""))
 }

@@ -15,7 +15,7 @@ import (
 
 func (r *rig) liveElsewhere() error {
 	encoded, err := json.Marshal(r)
-	must(r.T, err)
+	testenv.Must(r.T, err)
 	cmd := exec.Command("/proc/self/exe")
 	cmd.Env = append(os.Environ(), "TEST_LIFE="+string(encoded))
 	return cmd.Run()
@@ -24,9 +24,9 @@ func (r *rig) liveElsewhere() error {
 // After a crash at any step, both Detach and another Attach must finish the job.
 func TestCrashAtEveryStep(t *testing.T) {
 	testenv.Root(t)
-	must(t, os.MkdirAll(failpoint.SeenDir, 0o700))
-	must(t, os.MkdirAll(failpoint.ArmedDir, 0o700))
-	t.Run("learn the steps", func(t *testing.T) { must(t, threeProbes(t).liveElsewhere()) })
+	testenv.Must(t, os.MkdirAll(failpoint.SeenDir, 0o700))
+	testenv.Must(t, os.MkdirAll(failpoint.ArmedDir, 0o700))
+	t.Run("learn the steps", func(t *testing.T) { testenv.Must(t, threeProbes(t).liveElsewhere()) })
 	steps, _ := filepath.Glob(failpoint.SeenDir + "/cni.*")
 	if len(steps) == 0 {
 		t.Fatal("no steps were seen")
@@ -35,13 +35,13 @@ func TestCrashAtEveryStep(t *testing.T) {
 		for _, next := range []string{"Attach", "Detach"} {
 			t.Run(filepath.Base(step)+" then "+next, func(t *testing.T) {
 				r := threeProbes(t)
-				must(t, os.WriteFile(filepath.Join(failpoint.ArmedDir, filepath.Base(step)), nil, 0o600))
+				testenv.Must(t, os.WriteFile(filepath.Join(failpoint.ArmedDir, filepath.Base(step)), nil, 0o600))
 				wantError(t, r.liveElsewhere(), "killed")
 				if next == "Attach" {
 					r.probes("chain", "edited")
-					must(t, r.attach())
+					testenv.Must(t, r.attach())
 				}
-				must(t, r.detach())
+				testenv.Must(t, r.detach())
 				r.nothingLeft()
 			})
 		}

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"podns/internal/testenv"
 )
 
 const sample = `{
@@ -104,9 +106,9 @@ func FuzzExpand(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, value string) {
 		data, err := expand([]byte(`"\"${v}"`), map[string]string{"v": value})
-		must(t, err)
+		testenv.Must(t, err)
 		var got string
-		must(t, json.Unmarshal(data, &got))
+		testenv.Must(t, json.Unmarshal(data, &got))
 		if utf8.ValidString(value) && got != `"`+value {
 			t.Fatalf("got %q, want %q", got, `"`+value)
 		}

@@ -92,7 +92,7 @@ func newRig(t *testing.T) *rig {
 	r.Pod = Pod{ID: "pod", NetNS: testenv.NetNS(t), StateDir: r.Dir + "/state"}
 	r.Config = Config{Path: []string{r.Dir, os.Getenv("PODNS_CNI_PATH")}, ConfigDir: r.Dir, Vars: map[string]string{"dir": r.Dir}}
 	self, err := os.Executable()
-	must(t, errors.Join(err, os.Symlink(self, r.Dir+"/probe")))
+	testenv.Must(t, errors.Join(err, os.Symlink(self, r.Dir+"/probe")))
 	t.Setenv("TEST_DIR", r.Dir)
 	t.Setenv("GORACE", "atexit_sleep_ms=0")
 	r.sh(`ip link add br0 up type bridge; ip addr add 10.1.0.1/24 dev br0
@@ -115,7 +115,7 @@ func (r *rig) inPod(script string) string {
 
 func (r *rig) write(name, text string) {
 	r.Helper()
-	must(r.T, os.WriteFile(filepath.Join(r.Dir, name), []byte(text), 0o600))
+	testenv.Must(r.T, os.WriteFile(filepath.Join(r.Dir, name), []byte(text), 0o600))
 }
 
 // probes writes a network of probes.
@@ -157,14 +157,14 @@ func live(encoded string) error {
 func (r *rig) wantCalls(want string) []call {
 	r.Helper()
 	data, _ := os.ReadFile(r.Dir + "/calls")
-	must(r.T, os.RemoveAll(r.Dir+"/calls"))
+	testenv.Must(r.T, os.RemoveAll(r.Dir+"/calls"))
 	var (
 		calls []call
 		got   []string
 	)
 	for line := range strings.Lines(string(data)) {
 		var c call
-		must(r.T, json.Unmarshal([]byte(line), &c))
+		testenv.Must(r.T, json.Unmarshal([]byte(line), &c))
 		calls, got = append(calls, c), append(got, c.Verb+" "+c.Label)
 	}
 	if strings.Join(got, ", ") != want {
@@ -184,15 +184,8 @@ func (r *rig) nothingLeft() {
 
 func decodeResult(t *testing.T, data []byte) (result types100.Result) {
 	t.Helper()
-	must(t, json.Unmarshal(data, &result))
+	testenv.Must(t, json.Unmarshal(data, &result))
 	return result
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func wantError(t *testing.T, err error, parts ...string) {

@@ -44,7 +44,7 @@ func benchmark(b *testing.B, add, del func(id, ns string, port uint16) error) {
 		b.Run(fmt.Sprintf("beside=%d", others), func(b *testing.B) {
 			freshHost(b)
 			for i := range others {
-				must(b, libraryAdd(fmt.Sprint("other", i), testenv.NetNS(b), 10000+i))
+				testenv.Must(b, libraryAdd(fmt.Sprint("other", i), testenv.NetNS(b), 10000+i))
 			}
 			times := map[string][]time.Duration{}
 			for b.Loop() {
@@ -55,7 +55,7 @@ func benchmark(b *testing.B, add, del func(id, ns string, port uint16) error) {
 				each := func(unit string, op func(id, ns string, port uint16) error) {
 					for i, ns := range namespaces {
 						start := time.Now()
-						must(b, op(fmt.Sprint("pod", i), ns, uint16(20000+i)))
+						testenv.Must(b, op(fmt.Sprint("pod", i), ns, uint16(20000+i)))
 						times[unit] = append(times[unit], time.Since(start))
 					}
 				}

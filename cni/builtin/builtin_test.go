@@ -17,8 +17,8 @@ import (
 )
 
 func TestValidate(t *testing.T) {
-	must(t, Settings{}.Validate())
-	must(t, subnets("fd00::/64", "10.0.0.0/30").Validate())
+	testenv.Must(t, Settings{}.Validate())
+	testenv.Must(t, subnets("fd00::/64", "10.0.0.0/30").Validate())
 	for want, s := range map[string]Settings{
 		`bridge is "../x"`:          {Bridge: "../x"},
 		"up to 15":                  {Bridge: "a-very-long-bridge"},
@@ -51,9 +51,9 @@ func TestBadPortsAreRefused(t *testing.T) {
 func TestUnusedNetworkLeavesTheHostAlone(t *testing.T) {
 	freshHost(t)
 	n := New(Defaults())
-	must(t, n.Publish())
-	must(t, n.Del("stranger"))
-	must(t, errors.Join(n.Diagnose()...))
+	testenv.Must(t, n.Publish())
+	testenv.Must(t, n.Del("stranger"))
+	testenv.Must(t, errors.Join(n.Diagnose()...))
 	if rules := sh(t, "nft list ruleset"); rules != "" || exists("/sys/class/net/podns0") {
 		t.Fatalf("the bridge or rules were made:\n%s", rules)
 	}
@@ -69,11 +69,11 @@ func TestAddIsRepeatable(t *testing.T) {
 	}
 	rebuilt := testenv.NetNS(t)
 	_, err = n.Add(Attachment{ID: "pod", NetNS: rebuilt, Ports: both(8080, 80)})
-	must(t, err)
+	testenv.Must(t, err)
 	serve(t, rebuilt, ":80", "rebuilt")
 	answers(t, hostNS, "127.0.0.1:8080", "rebuilt")
 	for range 2 {
-		must(t, n.Del("pod"))
+		testenv.Must(t, n.Del("pod"))
 		nothingLeft(t)
 	}
 }
@@ -112,9 +112,9 @@ func TestSmallSubnetLeaksNoAddress(t *testing.T) {
 	for round := range 10 {
 		id, ns := fmt.Sprint("pod", round), testenv.NetNS(t)
 		_, err := n.Add(Attachment{ID: id, NetNS: ns, Ports: both(8080, 80)})
-		must(t, err)
-		must(t, netns.Remove(ns))
-		must(t, n.Del(id))
+		testenv.Must(t, err)
+		testenv.Must(t, netns.Remove(ns))
+		testenv.Must(t, n.Del(id))
 	}
 	nothingLeft(t)
 }
@@ -125,12 +125,12 @@ func TestFullSubnetReclaimsOnlyFromTheDead(t *testing.T) {
 	first := Attachment{ID: "first", NetNS: testenv.NetNS(t), Ports: both(8080, 80)}
 	second := Attachment{ID: "second", NetNS: testenv.NetNS(t)}
 	_, err := n.Add(first)
-	must(t, err)
+	testenv.Must(t, err)
 	_, err = n.Add(second)
 	wantError(t, err, "10.88.0.0/30", "is full")
 	wantError(t, errors.Join(n.Diagnose()...), "is full")
 
-	must(t, netns.Remove(first.NetNS))
+	testenv.Must(t, netns.Remove(first.NetNS))
 	testenv.Eventually(t, func() error {
 		if links := sh(t, "ip link show master podns0"); links != "" {
 			return errors.New(links)
@@ -139,8 +139,8 @@ func TestFullSubnetReclaimsOnlyFromTheDead(t *testing.T) {
 	})
 	wantError(t, errors.Join(n.Diagnose()...), "pods that are gone (first)")
 	_, err = n.Add(second)
-	must(t, err)
-	must(t, n.Del("first"))
+	testenv.Must(t, err)
+	testenv.Must(t, n.Del("first"))
 	serve(t, second.NetNS, ":80", "second")
 	answers(t, hostNS, "10.88.0.2:80", "second")
 	silent(t, hostNS, "127.0.0.1:8080")
@@ -149,7 +149,7 @@ func TestFullSubnetReclaimsOnlyFromTheDead(t *testing.T) {
 func TestDriverAndPluginShareAddresses(t *testing.T) {
 	freshHost(t)
 	n := New(Settings{Bridge: "shared", Subnets: dualStack().Subnets})
-	must(t, n.Publish())
+	testenv.Must(t, n.Publish())
 	var (
 		group errgroup.Group
 		seen  sync.Map
@@ -176,7 +176,7 @@ func TestDriverAndPluginShareAddresses(t *testing.T) {
 			return nil
 		})
 	}
-	must(t, group.Wait())
+	testenv.Must(t, group.Wait())
 }
 
 func TestDamagedRecordsDoNotStopRelease(t *testing.T) {
@@ -185,18 +185,18 @@ func TestDamagedRecordsDoNotStopRelease(t *testing.T) {
 	addPod(t, n, "damaged", both(8080, 80)...)
 	addPod(t, n, "whole", both(8081, 80)...)
 	sh(t, "cd "+stateRoot+"/podns0; truncate -s 20 leases/damaged; truncate -s 0 bridge.json")
-	must(t, n.Del("damaged"))
+	testenv.Must(t, n.Del("damaged"))
 	answers(t, hostNS, "127.0.0.1:8081", "whole")
-	must(t, n.Del("whole"))
+	testenv.Must(t, n.Del("whole"))
 	nothingLeft(t)
 }
 
 // The files in testdata/v1 are a promise to every later release: never edit them.
 func TestFirstFormatIsRead(t *testing.T) {
 	freshHost(t)
-	must(t, os.CopyFS(stateRoot, os.DirFS("testdata/v1")))
-	must(t, os.MkdirAll(stateRoot+"/pods0/addrs", 0o700))
-	must(t, os.Symlink("../leases/web", stateRoot+"/pods0/addrs/10.88.0.2"))
+	testenv.Must(t, os.CopyFS(stateRoot, os.DirFS("testdata/v1")))
+	testenv.Must(t, os.MkdirAll(stateRoot+"/pods0/addrs", 0o700))
+	testenv.Must(t, os.Symlink("../leases/web", stateRoot+"/pods0/addrs/10.88.0.2"))
 
 	ns := testenv.NetNS(t)
 	mustPlugin(t, "ADD", "next", ns, "")
@@ -208,6 +208,6 @@ func TestFirstFormatIsRead(t *testing.T) {
 	mustPlugin(t, "DEL", "next", ns, "")
 	nothingLeft(t)
 
-	must(t, os.WriteFile(stateRoot+"/pods0/leases/future", []byte(`{"version": 2, "addrs": 1}`), 0o600))
+	testenv.Must(t, os.WriteFile(stateRoot+"/pods0/leases/future", []byte(`{"version": 2, "addrs": 1}`), 0o600))
 	wantError(t, New(Defaults()).Del("future"), "newer podns")
 }

@@ -23,11 +23,11 @@ func TestCrashAtEveryStep(t *testing.T) {
 		return err
 	}
 	testenv.Root(t)
-	must(t, os.MkdirAll(failpoint.SeenDir, 0o700))
-	must(t, os.MkdirAll(failpoint.ArmedDir, 0o700))
+	testenv.Must(t, os.MkdirAll(failpoint.SeenDir, 0o700))
+	testenv.Must(t, os.MkdirAll(failpoint.ArmedDir, 0o700))
 	t.Run("learn the steps", func(t *testing.T) {
 		freshHost(t)
-		must(t, life(testenv.NetNS(t)))
+		testenv.Must(t, life(testenv.NetNS(t)))
 	})
 	steps, _ := filepath.Glob(failpoint.SeenDir + "/builtin.*")
 	if len(steps) == 0 {
@@ -38,7 +38,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 			t.Run(filepath.Base(step)+" then "+next, func(t *testing.T) {
 				freshHost(t)
 				ns := testenv.NetNS(t)
-				must(t, os.WriteFile(filepath.Join(failpoint.ArmedDir, filepath.Base(step)), nil, 0o600))
+				testenv.Must(t, os.WriteFile(filepath.Join(failpoint.ArmedDir, filepath.Base(step)), nil, 0o600))
 				wantError(t, life(ns), "killed")
 				if next == "ADD" {
 					mustPlugin(t, "ADD", "pod", ns, keys)
@@ -47,7 +47,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 				}
 				mustPlugin(t, "DEL", "pod", ns, keys)
 				if filepath.Base(step) == "builtin.released" { // the veth is left to its namespace
-					must(t, netns.Remove(ns))
+					testenv.Must(t, netns.Remove(ns))
 				}
 				nothingLeft(t)
 			})

@@ -56,13 +56,6 @@ func sh(tb testing.TB, script string) string {
 	return testenv.Run(tb, "sh", "-ec", script)
 }
 
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func wantError(tb testing.TB, err error, parts ...string) {
 	tb.Helper()
 	for _, part := range parts {
@@ -102,7 +95,7 @@ func addPod(tb testing.TB, n *Network, id string, ports ...Port) (ns string, add
 	tb.Helper()
 	ns = testenv.NetNS(tb)
 	addrs, err := n.Add(Attachment{ID: id, NetNS: ns, Ports: ports})
-	must(tb, err)
+	testenv.Must(tb, err)
 	serve(tb, ns, ":80", id)
 	return ns, addrs
 }
@@ -114,7 +107,7 @@ func serve(tb testing.TB, ns, addr, name string) {
 		tcp net.Listener
 		udp net.PacketConn
 	)
-	must(tb, netns.Do(ns, func() (err error) {
+	testenv.Must(tb, netns.Do(ns, func() (err error) {
 		if tcp, err = net.Listen("tcp", addr); err == nil {
 			udp, err = net.ListenPacket("udp", addr)
 		}
@@ -174,7 +167,7 @@ func ask(ns, protocol, addr, want string, patience time.Duration) error {
 // answers wants addr to answer at the first try, over TCP and UDP.
 func answers(tb testing.TB, ns, addr, want string) {
 	tb.Helper()
-	must(tb, errors.Join(ask(ns, "udp", addr, want, 10*time.Second), ask(ns, "tcp", addr, want, 10*time.Second)))
+	testenv.Must(tb, errors.Join(ask(ns, "udp", addr, want, 10*time.Second), ask(ns, "tcp", addr, want, 10*time.Second)))
 }
 
 func silent(tb testing.TB, ns, addr string) {
@@ -225,7 +218,7 @@ func plugin(verb, id, ns, keys string) ([]byte, error) {
 func mustPlugin(tb testing.TB, verb, id, ns, keys string) []byte {
 	tb.Helper()
 	out, err := plugin(verb, id, ns, keys)
-	must(tb, err)
+	testenv.Must(tb, err)
 	return out
 }
 

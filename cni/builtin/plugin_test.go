@@ -29,10 +29,10 @@ func install(t *testing.T, conflist string) string {
 	t.Helper()
 	dir := t.TempDir()
 	self, err := os.Executable()
-	must(t, err)
-	must(t, os.Mkdir(filepath.Join(dir, "bin"), 0o700))
-	must(t, os.Symlink(self, filepath.Join(dir, "bin/podns")))
-	must(t, os.WriteFile(filepath.Join(dir, "podns.conflist"), []byte(conflist), 0o600))
+	testenv.Must(t, err)
+	testenv.Must(t, os.Mkdir(filepath.Join(dir, "bin"), 0o700))
+	testenv.Must(t, os.Symlink(self, filepath.Join(dir, "bin/podns")))
+	testenv.Must(t, os.WriteFile(filepath.Join(dir, "podns.conflist"), []byte(conflist), 0o600))
 	return dir
 }
 
@@ -68,9 +68,9 @@ func TestResultDescribesTheKernel(t *testing.T) {
 	freshHost(t)
 	ns := testenv.NetNS(t)
 	var result types100.Result
-	must(t, json.Unmarshal(mustPlugin(t, "ADD", "pod", ns, `, "subnets": ["fd00:88::/64", "10.88.0.0/24"]`), &result))
+	testenv.Must(t, json.Unmarshal(mustPlugin(t, "ADD", "pod", ns, `, "subnets": ["fd00:88::/64", "10.88.0.0/24"]`), &result))
 	links, err := cni.Interfaces(ns)
-	must(t, err)
+	testenv.Must(t, err)
 	if len(result.IPs) != 2 || len(result.Routes) != 2 || len(result.Interfaces) != 3 {
 		t.Fatalf("result is %+v", result)
 	}
@@ -87,7 +87,7 @@ func TestResultDescribesTheKernel(t *testing.T) {
 
 func TestConflistMustAgreeWithTheDriver(t *testing.T) {
 	freshHost(t)
-	must(t, New(dualStack()).Publish())
+	testenv.Must(t, New(dualStack()).Publish())
 	ns := testenv.NetNS(t)
 	for keys, want := range map[string]string{
 		`, "subnets": ["10.99.0.0/24"]`:    "the podns driver has [10.88.0.0/24 fd00:88::/64]",
@@ -105,15 +105,15 @@ func TestConflistMustAgreeWithTheDriver(t *testing.T) {
 func TestSecondBridgeAsAnExtraNetwork(t *testing.T) {
 	freshHost(t)
 	n := New(Defaults())
-	must(t, n.Publish())
+	testenv.Must(t, n.Publish())
 	ns, _ := addPod(t, n, "pod")
 	dir := install(t, `{"cniVersion": "1.1.0", "name": "back", "type": "podns", "bridge": "back0", "subnets": ["10.99.0.0/24"]}`)
 	pod := cni.Pod{ID: "pod", NetNS: ns, StateDir: t.TempDir()}
-	must(t, cni.Attach(t.Context(), cni.Config{Path: []string{dir + "/bin"}, ConfigDir: dir}, pod, []cni.Network{{Name: "back"}}))
+	testenv.Must(t, cni.Attach(t.Context(), cni.Config{Path: []string{dir + "/bin"}, ConfigDir: dir}, pod, []cni.Network{{Name: "back"}}))
 	answers(t, hostNS, "10.99.0.2:80", "pod")
-	must(t, cni.Detach(t.Context(), pod.StateDir, ns))
+	testenv.Must(t, cni.Detach(t.Context(), pod.StateDir, ns))
 	answers(t, hostNS, "172.26.80.2:80", "pod")
-	must(t, n.Del("pod"))
+	testenv.Must(t, n.Del("pod"))
 	nothingLeft(t)
 }
 
@@ -159,7 +159,7 @@ func TestGCSparesValidPodsAndTheDrivers(t *testing.T) {
 func TestDriverReleasesWhatTheRuntimeForgot(t *testing.T) {
 	freshHost(t)
 	mustPlugin(t, "ADD", "pod", testenv.NetNS(t), nomadPorts(8080))
-	must(t, New(Defaults()).Del("pod"))
+	testenv.Must(t, New(Defaults()).Del("pod"))
 	nothingLeft(t)
 }
 

@@ -14,8 +14,8 @@ func TestPortsAnswerFromEverywhere(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			freshHost(t)
 			if exists(sysctlRoot + "bridge") {
-				must(t, setSysctl("bridge/bridge-nf-call-iptables", filter))
-				must(t, setSysctl("bridge/bridge-nf-call-ip6tables", filter))
+				testenv.Must(t, setSysctl("bridge/bridge-nf-call-iptables", filter))
+				testenv.Must(t, setSysctl("bridge/bridge-nf-call-ip6tables", filter))
 			} else if filter == "1" {
 				t.Skip("the kernel has not loaded br_netfilter")
 			}
@@ -39,8 +39,8 @@ func TestPortsAnswerFromEverywhere(t *testing.T) {
 			answers(t, web, "[2001:db8::2]:90", "outside from 2001:db8::1")
 			silent(t, web, "192.0.2.2:8080") // another host's port of the same number
 
-			must(t, n.Del("web"))
-			must(t, n.Del("other"))
+			testenv.Must(t, n.Del("web"))
+			testenv.Must(t, n.Del("other"))
 			silent(t, outside, hostIP4+":8080")
 			nothingLeft(t)
 		})
@@ -98,22 +98,22 @@ func TestNewPodTakesOverADeadPodsPort(t *testing.T) {
 	// Each client keeps one socket, and so one flow, from before the port was published.
 	for _, host := range []string{hostIP4, hostIP6} {
 		client, err := dial(outside, "udp", host+":8080", time.Second)
-		must(t, err)
+		testenv.Must(t, err)
 		defer client.Close()
 		if exchange(client, "", 200*time.Millisecond) == nil {
 			t.Fatal("the port answers before it is published")
 		}
 		addPod(t, n, "old", both(8080, 80)...)
-		must(t, exchange(client, "old", 10*time.Second))
+		testenv.Must(t, exchange(client, "old", 10*time.Second))
 		addPod(t, n, "new", both(8080, 80)...)
-		must(t, exchange(client, "new", 10*time.Second))
-		must(t, n.Del("old"))
+		testenv.Must(t, exchange(client, "new", 10*time.Second))
+		testenv.Must(t, n.Del("old"))
 		answers(t, outside, host+":8080", "new")
-		must(t, n.Del("new"))
+		testenv.Must(t, n.Del("new"))
 
 		t.Run("then a process of the host", func(t *testing.T) {
 			serve(t, hostNS, host+":8080", "host")
-			must(t, exchange(client, "host", 10*time.Second))
+			testenv.Must(t, exchange(client, "host", 10*time.Second))
 		})
 	}
 	nothingLeft(t)
@@ -126,17 +126,17 @@ func TestFlowOlderThanTheRulesReachesThePod(t *testing.T) {
 	sh(t, "iptables-nft -t nat -A PREROUTING -p udp --dport 8080 -j DNAT --to "+otherIP4+":90")
 	serve(t, hostNS, otherIP4+":90", "stale")
 	client, err := dial(outside, "udp", hostIP4+":8080", time.Second)
-	must(t, err)
+	testenv.Must(t, err)
 	defer client.Close()
-	must(t, exchange(client, "stale", 10*time.Second))
+	testenv.Must(t, exchange(client, "stale", 10*time.Second))
 
 	n := New(Defaults())
 	addPod(t, n, "first")
 	addPod(t, n, "web", both(8080, 80)...)
-	must(t, exchange(client, "web", 10*time.Second))
+	testenv.Must(t, exchange(client, "web", 10*time.Second))
 
 	table, err := openTable(DefaultBridge)
-	must(t, err)
+	testenv.Must(t, err)
 	defer table.close()
 	if !table.seen(8080) || table.seen(8099) {
 		t.Errorf("wrong ports are noted:\n%s", sh(t, "nft list sets"))
@@ -150,18 +150,18 @@ func TestSetPortsChangesOnlyTheDifference(t *testing.T) {
 	ns, _ := addPod(t, n, "pod", both(8080, 80)...)
 	serve(t, ns, ":81", "sidecar")
 	open, err := dial(outside, "tcp", hostIP4+":8080", 10*time.Second)
-	must(t, err)
+	testenv.Must(t, err)
 	defer open.Close()
 
-	must(t, n.SetPorts("pod", append(both(8080, 80), both(8081, 81)...)))
-	must(t, exchange(open, "pod", 10*time.Second))
+	testenv.Must(t, n.SetPorts("pod", append(both(8080, 80), both(8081, 81)...)))
+	testenv.Must(t, exchange(open, "pod", 10*time.Second))
 	answers(t, outside, hostIP4+":8081", "sidecar")
-	must(t, n.SetPorts("pod", both(8080, 81)))
+	testenv.Must(t, n.SetPorts("pod", both(8080, 81)))
 	answers(t, outside, hostIP4+":8080", "sidecar")
 	silent(t, outside, hostIP4+":8081")
 	wantError(t, n.SetPorts("stranger", nil), "stranger", "not on the built-in network")
 
-	must(t, n.Del("pod"))
+	testenv.Must(t, n.Del("pod"))
 	if claims, _ := os.ReadDir(stateRoot + "/podns0/ports"); len(claims) > 0 {
 		t.Errorf("claims are left behind: %v", claims)
 	}
@@ -174,7 +174,7 @@ func TestReusedAddressAnswersNeighboursAtOnce(t *testing.T) {
 	for _, id := range []string{"a", "b", "c", "d", "e", "f"} { // more than once round the subnet
 		_, addrs := addPod(t, n, id)
 		answers(t, client, addrs[0].Prefix.Addr().String()+":80", id)
-		must(t, n.Del(id))
+		testenv.Must(t, n.Del(id))
 	}
 }
 
@@ -189,8 +189,8 @@ func TestRunningPodsSurviveNewSettings(t *testing.T) {
 	answers(t, outside, hostIP6+":8081", "new")
 
 	renamed := New(Settings{Bridge: "other"})
-	must(t, renamed.Del("old"))
-	must(t, renamed.Del("new"))
+	testenv.Must(t, renamed.Del("old"))
+	testenv.Must(t, renamed.Del("new"))
 	nothingLeft(t)
 }
 
@@ -198,7 +198,7 @@ func TestHostKeepsItsIPv6DefaultRouteAndLendsItsMTU(t *testing.T) {
 	freshHost(t)
 	outsideHost(t)
 	sh(t, "ip link set uplink mtu 1400; ip -6 route add default via 2001:db8::2")
-	must(t, setSysctl("ipv6/conf/uplink/accept_ra", "1"))
+	testenv.Must(t, setSysctl("ipv6/conf/uplink/accept_ra", "1"))
 	ns, _ := addPod(t, New(dualStack()), "pod")
 	if got := sysctl("ipv6/conf/uplink/accept_ra"); got != "2" {
 		t.Errorf("accept_ra is %s, want 2", got)

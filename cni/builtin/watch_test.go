@@ -50,14 +50,14 @@ func TestWatchRestoresFlushedRules(t *testing.T) {
 		answers(t, outside, hostIP4+":8080", "web")
 		answers(t, outside, hostIP6+":8080", "web")
 	}
-	must(t, errors.Join(n.Diagnose()...))
+	testenv.Must(t, errors.Join(n.Diagnose()...))
 }
 
 func TestDeletedBridgeGivesWayToOneOfAnotherName(t *testing.T) {
 	freshHost(t)
 	old := New(dualStack())
 	addPod(t, old, "old")
-	must(t, old.Del("old"))
+	testenv.Must(t, old.Del("old"))
 	sh(t, "ip link del podns0")
 
 	renamed := dualStack()
@@ -121,7 +121,7 @@ func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
 	sh(t, `nft 'add table inet wall; add chain inet wall through { type filter hook forward priority 0; policy drop; }'`)
 	wantError(t, errors.Join(n.Diagnose()...), `chain "through"`, `iifname "podns0" accept`)
 	sh(t, `nft add rule inet wall through iifname podns0 accept`)
-	must(t, errors.Join(n.Diagnose()...))
+	testenv.Must(t, errors.Join(n.Diagnose()...))
 
 	// This one has iptables' names, and a rule that iptables cannot read.
 	sh(t, `nft 'add table ip filter; add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }
@@ -129,6 +129,6 @@ func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
 	addPod(t, n, "pod")
 	wantError(t, errors.Join(n.Diagnose()...), `chain "FORWARD"`, `iifname "podns0" accept`)
 
-	must(t, setSysctl("ipv4/ip_forward", "0"))
+	testenv.Must(t, setSysctl("ipv4/ip_forward", "0"))
 	wantError(t, errors.Join(n.Diagnose()...), "net.ipv4.ip_forward is 0")
 }

@@ -12,6 +12,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/driver/proto"
+	"podns/internal/testenv"
 )
 
 const allocID = "0a1b2c3d-0000-0000-0000-000000000000"
@@ -27,10 +28,10 @@ func newRequest(t *testing.T, keys config.Task) *request {
 	t.Helper()
 	plugin := config.DefaultPlugin()
 	node, err := plugin.Resolve()
-	must(t, err)
+	testenv.Must(t, err)
 	dir := tempDir(t)
 	for _, name := range []string{"alloc/logs", "web/local", "web/secrets", "db/secrets"} {
-		must(t, os.MkdirAll(filepath.Join(dir, name), 0o755))
+		testenv.Must(t, os.MkdirAll(filepath.Join(dir, name), 0o755))
 	}
 	if keys.Image == "" && keys.Command == "" {
 		keys.Image = "app:1"
@@ -46,7 +47,7 @@ func (r *request) grant(g policy.Grant) *request {
 func (r *request) plan(t *testing.T) *Plan {
 	t.Helper()
 	plan, err := Task(r.node, r.nomad, &r.keys)
-	must(t, err)
+	testenv.Must(t, err)
 	return plan
 }
 
@@ -67,7 +68,7 @@ func wantError(t *testing.T, err error, part string) {
 func tempDir(t *testing.T) string {
 	t.Helper()
 	dir, err := filepath.EvalSymlinks(t.TempDir())
-	must(t, err)
+	testenv.Must(t, err)
 	return dir
 }
 
@@ -75,12 +76,5 @@ func equal[T any](t *testing.T, what string, got, want T) {
 	t.Helper()
 	if diff := cmp.Diff(want, got, cmpopts.EquateEmpty()); diff != "" {
 		t.Errorf("%s (-want +got):\n%s", what, diff)
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

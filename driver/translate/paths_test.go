@@ -7,14 +7,15 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/policy"
+	"podns/internal/testenv"
 )
 
 func TestWhatIsMountedIsWhatWasChecked(t *testing.T) {
 	host := tempDir(t)
-	must(t, os.Mkdir(host+"/granted", 0o755))
-	must(t, os.Mkdir(host+"/granted-not", 0o755))
-	must(t, os.Symlink("granted", host+"/way-in"))
-	must(t, os.Symlink("../granted-not", host+"/granted/way-out"))
+	testenv.Must(t, os.Mkdir(host+"/granted", 0o755))
+	testenv.Must(t, os.Mkdir(host+"/granted-not", 0o755))
+	testenv.Must(t, os.Symlink("granted", host+"/way-in"))
+	testenv.Must(t, os.Symlink("../granted-not", host+"/granted/way-out"))
 
 	for source, tc := range map[string]struct{ mounted, refusal string }{
 		"local":           {mounted: "web/local"},
@@ -34,9 +35,9 @@ func TestWhatIsMountedIsWhatWasChecked(t *testing.T) {
 	} {
 		r := newRequest(t, config.Task{Volumes: []string{source + ":/x"}}).grant(policy.Grant{HostPaths: []string{host + "/granted"}})
 		dir := r.nomad.GetAllocDir()
-		must(t, os.WriteFile(dir+"/web/local/file", nil, 0o644))
+		testenv.Must(t, os.WriteFile(dir+"/web/local/file", nil, 0o644))
 		for name, target := range map[string]string{"inside": "file", "to-secret": "../../db/secrets", "to-host": host + "/granted"} {
-			must(t, os.Symlink(target, dir+"/web/local/"+name))
+			testenv.Must(t, os.Symlink(target, dir+"/web/local/"+name))
 		}
 		if tc.refusal != "" {
 			r.wantError(t, tc.refusal)
@@ -54,7 +55,7 @@ func TestAllocationsDirectoryMayBeBehindALink(t *testing.T) {
 	link := tempDir(t) + "/link"
 	r := newRequest(t, config.Task{Volumes: []string{link + "/web/local:/x"}})
 	dir := r.nomad.GetAllocDir()
-	must(t, os.Symlink(dir, link))
+	testenv.Must(t, os.Symlink(dir, link))
 	r.nomad.AllocDir = link
 	mounts := r.plan(t).Task.Mounts
 	equal(t, "source", mounts[len(mounts)-1].Source, dir+"/web/local")

@@ -10,6 +10,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/internal/image"
+	"podns/internal/testenv"
 )
 
 func TestCommandLineFollowsDockerEngine(t *testing.T) {
@@ -36,7 +37,7 @@ func TestCommandLineFollowsDockerEngine(t *testing.T) {
 			if err := plan.UseImage(&image.Image{Config: tc.image}); tc.want == nil {
 				wantError(t, err, "set command or entrypoint")
 			} else {
-				must(t, err)
+				testenv.Must(t, err)
 				equal(t, "arguments", plan.Task.Args, tc.want)
 			}
 		})
@@ -46,7 +47,7 @@ func TestCommandLineFollowsDockerEngine(t *testing.T) {
 func TestStopSignalAsImagesSpellIt(t *testing.T) {
 	for text, want := range map[string]unix.Signal{"": unix.SIGTERM, "SIGQUIT": unix.SIGQUIT, "winch": unix.SIGWINCH, "9": unix.SIGKILL, "SIGRTMIN+3": 37} {
 		plan := newRequest(t, config.Task{}).plan(t)
-		must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: text}}))
+		testenv.Must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: text}}))
 		equal(t, text, plan.StopSignal, want)
 	}
 	err := newRequest(t, config.Task{}).plan(t).UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: "SIGNOPE"}})
@@ -59,14 +60,14 @@ func TestVolumesOfAnImageYieldToTheTasksMounts(t *testing.T) {
 		Mount:   []config.Mount{{Target: "/anonymous"}, {Type: "tmpfs", Target: "/run"}},
 	}).plan(t)
 	volumes := []string{"/", "/mounted", "/mounted/below", "relative/", "/run/", "/anonymous"}
-	must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, Volumes: volumes}}))
+	testenv.Must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, Volumes: volumes}}))
 	equal(t, "volumes", plan.Task.Root.Image.Volumes, []string{"/anonymous", "/mounted/below", "/relative"})
 }
 
 func TestInitSystemsWhereTheyCannotBePID1(t *testing.T) {
 	plain, s6, pointing := t.TempDir(), t.TempDir(), t.TempDir()
-	must(t, os.MkdirAll(filepath.Join(s6, "etc/s6-overlay"), 0o755))
-	must(t, os.Symlink(filepath.Join(s6, "etc"), filepath.Join(pointing, "etc")))
+	testenv.Must(t, os.MkdirAll(filepath.Join(s6, "etc/s6-overlay"), 0o755))
+	testenv.Must(t, os.Symlink(filepath.Join(s6, "etc"), filepath.Join(pointing, "etc")))
 	for name, tc := range map[string]struct {
 		command, layer   string
 		refused, noticed bool

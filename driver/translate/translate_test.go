@@ -12,13 +12,14 @@ import (
 	"podns/driver/policy"
 	"podns/driver/schema"
 	"podns/internal/image"
+	"podns/internal/testenv"
 )
 
 // documented returns the status that docs/docker.md gives each key.
 func documented(t *testing.T) map[string]string {
 	t.Helper()
 	page, err := os.ReadFile("../../docs/docker.md")
-	must(t, err)
+	testenv.Must(t, err)
 	statuses := map[string]string{}
 	for _, row := range regexp.MustCompile("(?m)^\\| (`.*?`) \\| (honoured|in part|no effect|refused) \\|").FindAllStringSubmatch(string(page), -1) {
 		for key := range strings.SplitSeq(strings.ReplaceAll(row[1], "`", ""), ", ") {
@@ -87,7 +88,7 @@ func TestNoKeyIsSilentlyIgnored(t *testing.T) {
 		return plan, err
 	}
 	base, err := outcome(r.keys)
-	must(t, err)
+	testenv.Must(t, err)
 	for field := range reflect.TypeFor[config.Task]().Fields() {
 		key, _, _ := strings.Cut(field.Tag.Get("key"), ",")
 		keys := r.keys

@@ -20,7 +20,7 @@ func BenchmarkStart(b *testing.B) {
 		b.StartTimer()
 		p, err := discovery.Start(config, nil)
 		b.StopTimer()
-		must(b, err)
+		testenv.Must(b, err)
 		p.Close()
 		b.StartTimer()
 	}
@@ -35,13 +35,13 @@ func BenchmarkCachedAnswer(b *testing.B) {
 	daemon(b, "nsenter", "--net="+p.config.NetNS, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv",
 		"--no-hosts", "--bind-interfaces", "--listen-address=127.0.0.1", "--host-record="+name+",10.0.0.1")
 	query, err := new(dns.Msg).SetQuestion(name+".", dns.TypeA).Pack()
-	must(b, err)
+	testenv.Must(b, err)
 	for _, inFlight := range []int{1, 32} {
 		for _, server := range [][2]string{{"podns", resolverAddr}, {"dnsmasq", "127.0.0.1:53"}} {
 			testenv.Eventually(b, func() error { return p.answers("udp", server[1], name, dns.TypeA, "NOERROR 10.0.0.1") })
 			b.Run(fmt.Sprint(inFlight, "/", server[0]), func(b *testing.B) {
 				conn, err := p.dial("udp", server[1])
-				must(b, err)
+				testenv.Must(b, err)
 				defer conn.Close()
 				buf, sent := make([]byte, 512), 0
 				for received := 0; b.Loop(); received++ {
@@ -93,17 +93,17 @@ func BenchmarkUpstream(b *testing.B) {
 		testenv.Eventually(b, func() error { return greet(p.dial("tcp", proxy[1])) })
 		b.Run("stream/"+proxy[0], func(b *testing.B) {
 			conn, err := p.dial("tcp", proxy[1])
-			must(b, err)
+			testenv.Must(b, err)
 			defer conn.Close()
 			chunk := make([]byte, 1<<18)
 			b.SetBytes(int64(len(chunk)))
 			for b.Loop() {
 				_, err := conn.Write(chunk)
-				must(b, err)
+				testenv.Must(b, err)
 			}
 		})
 		b.Run("connect/"+proxy[0], func(b *testing.B) {
-			must(b, netns.Do(p.config.NetNS, func() (err error) {
+			testenv.Must(b, netns.Do(p.config.NetNS, func() (err error) {
 				for i := 0; i < b.N && err == nil; i++ {
 					err = greet(net.Dial("tcp", proxy[1]))
 				}

@@ -15,9 +15,9 @@ func TestCatalogFileFollowsServicesButNoLinks(t *testing.T) {
 	agent.set("billing", "api", "[fd00::1]:90")
 	agent.set("secret", "vault", "10.0.0.3:1")
 	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}, Catalog: []string{"*"}})
-	must(t, p.catalogHas("["))
+	testenv.Must(t, p.catalogHas("["))
 	testenv.Eventually(t, func() error { return p.catalogHas(`"[fd00::1]:90"`) })
-	must(t, p.catalogHas(`"tags": ",a,b,"`))
+	testenv.Must(t, p.catalogHas(`"tags": ",a,b,"`))
 
 	victim := tempFile(t, "services.json", "untouched")
 	dir := filepath.Join(p.config.AllocDir, "podns")
@@ -26,8 +26,8 @@ func TestCatalogFileFollowsServicesButNoLinks(t *testing.T) {
 		{dir + "/services.json", victim, "10.0.0.1:2"},
 		{dir + "/.services.tmp", victim, "10.0.0.1:3"},
 	} {
-		must(t, os.RemoveAll(c.link))
-		must(t, os.Symlink(c.target, c.link))
+		testenv.Must(t, os.RemoveAll(c.link))
+		testenv.Must(t, os.Symlink(c.target, c.link))
 		agent.set("default", "web", c.instance)
 		testenv.Eventually(t, func() error { return p.catalogHas(c.instance) })
 		if data, _ := os.ReadFile(victim); string(data) != "untouched" {

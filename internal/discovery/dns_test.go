@@ -55,7 +55,7 @@ func TestRecords(t *testing.T) {
 	if got := p.Stats(); got != (discovery.Stats{Answered: 20}) {
 		t.Errorf("stats are %+v, want 20 answered", got)
 	}
-	must(t, startPod(t, socket, discovery.PodConfig{Lookups: []string{"*"}}).resolves("vault.secret.service.nomad", "NOERROR 10.0.0.3"))
+	testenv.Must(t, startPod(t, socket, discovery.PodConfig{Lookups: []string{"*"}}).resolves("vault.secret.service.nomad", "NOERROR 10.0.0.3"))
 }
 
 func TestRealClientsAgree(t *testing.T) {
@@ -97,9 +97,9 @@ func TestRealClientsAgree(t *testing.T) {
 		return p.dial(network, resolverAddr)
 	}}
 	addrs, err := r.LookupHost(t.Context(), "many.default.service.nomad.")
-	must(t, err)
+	testenv.Must(t, err)
 	_, records, err := r.LookupSRV(t.Context(), "many", "tcp", "default.service.nomad.")
-	must(t, err)
+	testenv.Must(t, err)
 	if len(addrs) != 200 || len(records) != 200 {
 		t.Errorf("Go found %d addresses and %d SRV records, want 200", len(addrs), len(records))
 	}
@@ -115,23 +115,23 @@ func TestForwardingFollowsTheHostAndTheJob(t *testing.T) {
 	// A workload on every address, which the job also names as its server.
 	serveDNS(t, p.config.NetNS, ":53", "192.0.2.3")
 
-	must(t, p.resolves("example.com.service.nomad", "NXDOMAIN"))
-	must(t, p.resolves("example.com.default.service.nomad", "NXDOMAIN"))
-	must(t, p.resolves("example.com", "NOERROR 192.0.2.1"))
+	testenv.Must(t, p.resolves("example.com.service.nomad", "NXDOMAIN"))
+	testenv.Must(t, p.resolves("example.com.default.service.nomad", "NXDOMAIN"))
+	testenv.Must(t, p.resolves("example.com", "NOERROR 192.0.2.1"))
 	conf, err := p.ResolvConf(discovery.TaskDNS{Servers: []string{"127.0.0.53"}})
-	must(t, err)
+	testenv.Must(t, err)
 	if want := "nameserver 127.53.0.2\nsearch default.service.nomad service.nomad corp\noptions edns0 ndots:2\n"; string(conf) != want {
 		t.Errorf("got %q, want %q", conf, want)
 	}
-	must(t, os.WriteFile("/etc/resolv.conf", []byte("nameserver 127.0.0.99\nnameserver 127.0.0.54\n"), 0o600))
+	testenv.Must(t, os.WriteFile("/etc/resolv.conf", []byte("nameserver 127.0.0.99\nnameserver 127.0.0.54\n"), 0o600))
 	for _, network := range []string{"udp", "tcp"} {
-		must(t, p.answers(network, resolverAddr, "example.com", dns.TypeA, "NOERROR 192.0.2.2"))
-		must(t, p.answers(network, "127.53.0.2:53", "example.com", dns.TypeA, "NOERROR 192.0.2.3"))
+		testenv.Must(t, p.answers(network, resolverAddr, "example.com", dns.TypeA, "NOERROR 192.0.2.2"))
+		testenv.Must(t, p.answers(network, "127.53.0.2:53", "example.com", dns.TypeA, "NOERROR 192.0.2.3"))
 	}
 	if n := agent.requests.Load(); n != 0 {
 		t.Errorf("public names cost Nomad %d requests", n)
 	}
-	must(t, p.resolves("short.default.service.nomad", "NXDOMAIN"))
+	testenv.Must(t, p.resolves("short.default.service.nomad", "NXDOMAIN"))
 }
 
 func TestStartsAgainBesideATransparentProxyWithoutIPv6(t *testing.T) {
@@ -144,7 +144,7 @@ func TestStartsAgainBesideATransparentProxyWithoutIPv6(t *testing.T) {
 	listen(t, first.config.NetNS, ":60")
 	p := startPod(t, socket, discovery.PodConfig{NetNS: first.config.NetNS, Upstreams: []discovery.Upstream{{Service: "web", Port: 80}}})
 	for _, network := range []string{"udp", "tcp"} {
-		must(t, p.answers(network, resolverAddr, "web.default.service.nomad", dns.TypeA, "NOERROR 10.0.0.1"))
+		testenv.Must(t, p.answers(network, resolverAddr, "web.default.service.nomad", dns.TypeA, "NOERROR 10.0.0.1"))
 	}
 }
 
@@ -155,10 +155,10 @@ func TestAnswersOutliveTheDriver(t *testing.T) {
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)
 	p := startPod(t, socket, discovery.PodConfig{})
-	must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+	testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 	stop()
 	agent.set("default", "web", "10.0.0.2:80")
-	must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+	testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 
 	serveCatalog(t, config, socket)
 	testenv.Eventually(t, func() error { return p.resolves(name, "NOERROR 10.0.0.2") })
@@ -175,14 +175,14 @@ func TestAnswersOutliveARestartOfTheServer(t *testing.T) {
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)
 	p := startPod(t, socket, discovery.PodConfig{})
-	must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+	testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 	stop()
 
 	agent.restarted.Store(true)
 	before := agent.requests.Load()
 	serveCatalog(t, config, socket)
 	testenv.Eventually(t, func() error {
-		must(t, p.resolves(name, "NOERROR 10.0.0.1"))
+		testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 		if agent.requests.Load() < before+3 {
 			return errors.New("the driver has not asked three times")
 		}
@@ -209,7 +209,7 @@ func TestLoadOnNomadDoesNotGrowWithPodsOrQueries(t *testing.T) {
 				p.resolves(fmt.Sprintf("web.x%d.service.nomad", i), "NXDOMAIN"))
 		})
 	}
-	must(t, g.Wait())
+	testenv.Must(t, g.Wait())
 	// The list, the service, and the list again to block.
 	if requests, connections := agent.requests.Load(), agent.connections.Load(); requests > 3 || connections > 2 {
 		t.Errorf("Nomad saw %d requests on %d connections", requests, connections)

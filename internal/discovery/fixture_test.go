@@ -30,13 +30,6 @@ import (
 
 const resolverAddr = "127.53.0.1:53"
 
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 // fakeAgent stands in for the service endpoints of Nomad, blocking queries included.
 type fakeAgent struct {
 	url                   string
@@ -127,7 +120,7 @@ func serveCatalog(tb testing.TB, config discovery.CatalogConfig, socket string) 
 	go func() { done <- discovery.ServeCatalog(ctx, config, socket, hclog.NewNullLogger()) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
-		must(tb, <-done)
+		testenv.Must(tb, <-done)
 	})
 	tb.Cleanup(stop)
 	testenv.Eventually(tb, func() error { return canDial("unix", socket) })
@@ -164,7 +157,7 @@ func startPod(tb testing.TB, socket string, config discovery.PodConfig) *pod {
 	p := &pod{config: config, events: make(chan string, 100)}
 	var err error
 	p.Pod, err = discovery.Start(config, func(message string) { p.events <- message })
-	must(tb, err)
+	testenv.Must(tb, err)
 	tb.Cleanup(p.Close)
 	return p
 }
@@ -223,7 +216,7 @@ func (p *pod) catalogHas(text string) error {
 func (p *pod) run(tb testing.TB, command ...string) string {
 	tb.Helper()
 	conf, err := p.ResolvConf(discovery.TaskDNS{})
-	must(tb, err)
+	testenv.Must(tb, err)
 	script := `mount --bind "$0" /etc/resolv.conf && exec "$@"`
 	args := []string{"--net=" + p.config.NetNS, "unshare", "--mount", "sh", "-c", script, tempFile(tb, "conf", string(conf))}
 	return testenv.Run(tb, "nsenter", append(args, command...)...)
@@ -231,15 +224,15 @@ func (p *pod) run(tb testing.TB, command ...string) string {
 
 func tempFile(tb testing.TB, name, text string) string {
 	path := filepath.Join(tb.TempDir(), name)
-	must(tb, os.WriteFile(path, []byte(text), 0o600))
+	testenv.Must(tb, os.WriteFile(path, []byte(text), 0o600))
 	return path
 }
 
 // setHostResolvConf covers the file, in the tests' private mount namespace.
 func setHostResolvConf(tb testing.TB, text string) {
 	testenv.Root(tb)
-	must(tb, unix.Mount(tempFile(tb, "conf", text), "/etc/resolv.conf", "", unix.MS_BIND, ""))
-	tb.Cleanup(func() { must(tb, unix.Unmount("/etc/resolv.conf", unix.MNT_DETACH)) })
+	testenv.Must(tb, unix.Mount(tempFile(tb, "conf", text), "/etc/resolv.conf", "", unix.MS_BIND, ""))
+	tb.Cleanup(func() { testenv.Must(tb, unix.Unmount("/etc/resolv.conf", unix.MNT_DETACH)) })
 }
 
 // serveDNS answers for example.com alone, in the namespace at netNS.
@@ -253,7 +246,7 @@ func serveDNS(tb testing.TB, netNS, address, answer string) {
 		_ = w.WriteMsg(reply)
 	})
 	udp, tcp := &dns.Server{Handler: handler}, &dns.Server{Handler: handler, Listener: listen(tb, netNS, address)}
-	must(tb, netns.Do(netNS, func() (err error) {
+	testenv.Must(tb, netns.Do(netNS, func() (err error) {
 		udp.PacketConn, err = net.ListenPacket("udp", address)
 		return err
 	}))
@@ -264,7 +257,7 @@ func serveDNS(tb testing.TB, netNS, address, answer string) {
 }
 
 func listen(tb testing.TB, netNS, address string) (listener net.Listener) {
-	must(tb, netns.Do(netNS, func() (err error) {
+	testenv.Must(tb, netns.Do(netNS, func() (err error) {
 		listener, err = net.Listen("tcp", address)
 		return err
 	}))
@@ -295,7 +288,7 @@ func daemon(tb testing.TB, name string, args ...string) {
 	var output bytes.Buffer
 	cmd := exec.Command(name, args...)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &output, &output, time.Second
-	must(tb, cmd.Start())
+	testenv.Must(tb, cmd.Start())
 	tb.Cleanup(func() {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()

@@ -15,13 +15,13 @@ import (
 func TestTheManualsNginxFragmentReachesAnotherNamespace(t *testing.T) {
 	agent, socket := newNode(t)
 	manual, err := os.ReadFile("../../docs/dns.md")
-	must(t, err)
+	testenv.Must(t, err)
 	fragment := regexp.MustCompile("```nginx\n(.*podns_upstreams = \"(.*)\"\n)```").FindStringSubmatch(string(manual))
 	if fragment == nil {
 		t.Fatal("the manual has no nginx fragment")
 	}
 	upstreams, err := discovery.ParseUpstreams(fragment[2])
-	must(t, err)
+	testenv.Must(t, err)
 	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}, Upstreams: upstreams})
 
 	conf := tempFile(t, "nginx.conf", `daemon off; master_process off; pid nginx.pid; events {}

@@ -71,7 +71,7 @@ func runWeb(t *testing.T, p *pod, port int) {
 	t.Helper()
 	nomad(t, "job", "run", "-detach", tempFile(t, "web.hcl", fmt.Sprintf(webJob, port)))
 	testenv.Eventually(t, func() error { return p.catalogHas(fmt.Sprintf("127.0.0.1:%d", port)) })
-	must(t, p.resolves("web.default.service.nomad", "NOERROR 127.0.0.1"))
+	testenv.Must(t, p.resolves("web.default.service.nomad", "NOERROR 127.0.0.1"))
 }
 
 func TestNomadWithoutACLs(t *testing.T) {
@@ -122,7 +122,7 @@ func TestNomadWithTLSAndARotatedToken(t *testing.T) {
 	var old []string
 	for _, port := range []int{8001, 8002} {
 		token := strings.Fields(nomad(t, "acl", "token", "create", "-policy=podns", "-t", "{{.AccessorID}} {{.SecretID}}"))
-		must(t, os.WriteFile(config.TokenFile, []byte(token[1]+"\n"), 0o600))
+		testenv.Must(t, os.WriteFile(config.TokenFile, []byte(token[1]+"\n"), 0o600))
 		if old != nil {
 			nomad(t, "acl", "token", "delete", old[0])
 		}

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"podns/internal/discovery"
+	"podns/internal/testenv"
 )
 
 func TestParseUpstreams(t *testing.T) {
@@ -49,9 +50,9 @@ func FuzzTaskDNSAddsNoLine(f *testing.F) {
 
 func TestPlainResolvConfLooksBehindTheStub(t *testing.T) {
 	setHostResolvConf(t, "# stub\nnameserver 127.0.0.53\nsearch .\noptions edns0 ; comment\n")
-	must(t, os.MkdirAll("/run/systemd/resolve", 0o755))
-	t.Cleanup(func() { must(t, os.RemoveAll("/run/systemd/resolve")) })
-	must(t, os.WriteFile("/run/systemd/resolve/resolv.conf", []byte("nameserver 192.0.2.1\nnameserver fe80::1%2\n"), 0o600))
+	testenv.Must(t, os.MkdirAll("/run/systemd/resolve", 0o755))
+	t.Cleanup(func() { testenv.Must(t, os.RemoveAll("/run/systemd/resolve")) })
+	testenv.Must(t, os.WriteFile("/run/systemd/resolve/resolv.conf", []byte("nameserver 192.0.2.1\nnameserver fe80::1%2\n"), 0o600))
 	for hostNetwork, server := range map[bool]string{true: "127.0.0.53", false: "192.0.2.1"} {
 		conf, err := discovery.PlainResolvConf(discovery.TaskDNS{}, hostNetwork)
 		if want := "nameserver " + server + "\noptions edns0\n"; err != nil || string(conf) != want {

@@ -46,7 +46,7 @@ func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
 	seen, last := map[string]int{}, ""
 	for range 20 {
 		name, err := connect()
-		must(t, err)
+		testenv.Must(t, err)
 		seen[name]++
 		last = name
 	}
@@ -62,7 +62,7 @@ func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
 		}
 		return nil
 	})
-	must(t, old.(*net.TCPConn).CloseWrite())
+	testenv.Must(t, old.(*net.TCPConn).CloseWrite())
 	if rest, err := io.ReadAll(old); err != nil || string(rest) != last {
 		t.Errorf("the old connection ended with %q, %v; want %q", rest, err, last)
 	}
@@ -100,10 +100,10 @@ func TestUpstreamCarriesAllBytesAndHoldsNoPipes(t *testing.T) {
 		return n
 	}
 	testenv.Eventually(t, func() error { return echo(1) })
-	must(t, echo(16<<20))
+	testenv.Must(t, echo(16<<20))
 	before := pipes()
 	for range 40 {
-		must(t, echo(100))
+		testenv.Must(t, echo(100))
 	}
 	if after := pipes(); after > before {
 		t.Errorf("40 idle connections hold %d ends of pipes", after-before)

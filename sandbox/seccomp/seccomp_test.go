@@ -50,38 +50,31 @@ func loadAndWait(encoded string) {
 	os.Exit(0)
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // libcontainersFilter asks the kernel for the program that libcontainer loads for rules.
 func libcontainersFilter(t *testing.T, rules *specs.LinuxSeccomp) []byte {
 	config, err := specconv.SetupSeccomp(rules)
-	must(t, err)
+	testenv.Must(t, err)
 	encoded, err := json.Marshal(config)
-	must(t, err)
+	testenv.Must(t, err)
 	child := exec.Command(os.Args[0])
 	child.Env, child.Stderr = []string{childVariable + "=" + string(encoded)}, os.Stderr
 	_, err = child.StdinPipe()
-	must(t, err)
+	testenv.Must(t, err)
 	stdout, err := child.StdoutPipe()
-	must(t, err)
-	must(t, child.Start())
+	testenv.Must(t, err)
+	testenv.Must(t, child.Start())
 	defer func() { _, _ = child.Process.Kill(), child.Wait() }()
 	var thread int
 	_, err = fmt.Fscan(bufio.NewReader(stdout), &thread)
-	must(t, err)
+	testenv.Must(t, err)
 
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	must(t, unix.PtraceSeize(thread))
+	testenv.Must(t, unix.PtraceSeize(thread))
 	defer func() { _ = unix.PtraceDetach(thread) }()
-	must(t, unix.PtraceInterrupt(thread))
+	testenv.Must(t, unix.PtraceInterrupt(thread))
 	_, err = unix.Wait4(thread, nil, unix.WALL, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	program := make([]byte, unix.BPF_MAXINSNS*8)
 	n, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SECCOMP_GET_FILTER, uintptr(thread), 0, uintptr(unsafe.Pointer(&program[0])), 0, 0)
 	if errno != 0 {
@@ -94,10 +87,10 @@ func libcontainersFilter(t *testing.T, rules *specs.LinuxSeccomp) []byte {
 func judge(t *testing.T, program []byte) func(arch, call uint32, arg uint64) uint32 {
 	raw := make([]bpf.RawInstruction, len(program)/8)
 	_, err := binary.Decode(program, binary.NativeEndian, raw)
-	must(t, err)
+	testenv.Must(t, err)
 	instructions, _ := bpf.Disassemble(raw)
 	vm, err := bpf.NewVM(instructions)
-	must(t, err)
+	testenv.Must(t, err)
 	return func(arch, call uint32, arg uint64) uint32 {
 		// struct seccomp_data of a little-endian machine; the VM reads words big-endian.
 		data := make([]byte, 64)
@@ -107,7 +100,7 @@ func judge(t *testing.T, program []byte) func(arch, call uint32, arg uint64) uin
 			binary.BigEndian.PutUint64(data[at:], arg<<32|arg>>32)
 		}
 		verdict, err := vm.Run(data)
-		must(t, err)
+		testenv.Must(t, err)
 		return uint32(verdict)
 	}
 }
@@ -129,9 +122,9 @@ func TestFilterGivesTheSameVerdictsAsLibcontainers(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			filter, err := new(Compiler).Compile(c.profile, c.caps)
-			must(t, err)
+			testenv.Must(t, err)
 			rules, err := resolve(c.profile, c.caps)
-			must(t, err)
+			testenv.Must(t, err)
 			ours, theirs := judge(t, filter.Program), judge(t, libcontainersFilter(t, rules))
 
 			// Every call is tried with the values around each that any rule names.

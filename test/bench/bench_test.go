@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -74,7 +75,7 @@ func BenchmarkDrivers(b *testing.B) {
 	}
 	fmt.Print(r.report())
 	if ran == len(parts) {
-		must(b, os.WriteFile(cluster.Path("docs/performance.svg"), []byte(r.chart()), 0o644))
+		testenv.Must(b, os.WriteFile(cluster.Path("docs/performance.svg"), []byte(r.chart()), 0o644))
 	}
 }
 
@@ -195,7 +196,7 @@ func (r *run) crowd(b *testing.B) {
 	}
 	for _, job := range jobs[1:] {
 		_, _, err := full.node.Cluster.API.Jobs().Deregister(job.ID, false, nil)
-		must(b, err)
+		testenv.Must(b, err)
 	}
 	full.stop(b, jobs[0], crowd, before)
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -111,7 +112,7 @@ func (r *rig) ports(b *testing.B, job *cluster.Job, count int) (ports []int) {
 		stubs, _, err := r.node.Cluster.API.Allocations().List(&api.QueryOptions{
 			Filter: fmt.Sprintf("JobID == %q", job.ID), Params: map[string]string{"resources": "true", "task_states": "false"},
 		})
-		must(b, err)
+		testenv.Must(b, err)
 		ports = nil
 		for _, stub := range stubs {
 			ports = append(ports, stub.AllocatedResources.Shared.Ports[0].Value)
@@ -139,7 +140,7 @@ func answers(address string) bool {
 func (r *rig) stop(b *testing.B, job *cluster.Job, count int, before footprint) time.Duration {
 	began := time.Now()
 	_, _, err := r.node.Cluster.API.Jobs().Deregister(job.ID, false, nil)
-	must(b, err)
+	testenv.Must(b, err)
 	poll(b, count, r.name+" to be clean", func() bool { return r.footprint().within(before) })
 	return time.Since(began)
 }
@@ -148,7 +149,7 @@ func (r *rig) stop(b *testing.B, job *cluster.Job, count int, before footprint) 
 func (r *rig) rest(b *testing.B, job *cluster.Job) {
 	job.Stop(b)
 	_, _, err := r.node.Cluster.API.Jobs().Deregister(job.ID, true, nil)
-	must(b, err)
+	testenv.Must(b, err)
 }
 
 // A footprint counts a node's processes, network namespaces, links and pod records.
@@ -182,12 +183,5 @@ func poll(b *testing.B, groups int, what string, done func() bool) {
 		if time.Now().After(deadline) {
 			b.Fatal("gave up waiting for ", what)
 		}
-	}
-}
-
-func must(b *testing.B, err error) {
-	b.Helper()
-	if err != nil {
-		b.Fatal(err)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -76,7 +77,7 @@ func firstNumber(text string) float64 {
 // phaseTotals reads the driver's own account of its starts: seconds by phase, and their number.
 func (r *rig) phaseTotals(b *testing.B) (seconds map[string]float64, starts float64) {
 	body, err := cluster.Get("http://" + net.JoinHostPort(r.node.Addr, metricsPort) + "/metrics")
-	must(b, err)
+	testenv.Must(b, err)
 	seconds = map[string]float64{}
 	for line := range strings.Lines(body) {
 		if rest, ok := strings.CutPrefix(line, `podns_task_start_seconds_sum{phase="`); ok {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -121,7 +122,7 @@ func TestCheckGroupsThatStillNeedDocker(t *testing.T) {
 	}
 
 	config := filepath.Join(t.TempDir(), "client.hcl")
-	must(t, os.WriteFile(config, []byte(`plugin "podns" { config { create_network = true } }`), 0o600))
+	testenv.Must(t, os.WriteFile(config, []byte(`plugin "podns" { config { create_network = true } }`), 0o600))
 	check(t, node, job(""), "--config", config).want(t, problems, "cannot join a network that podns made")
 	mixed := group("network { mode = \"bridge\" }\n" + task("a", "podns", `image = "a"`) + task("b", "docker", `image = "b"`))
 	check(t, node, mixed).want(t, 0)

@@ -26,9 +26,9 @@ func onTerminal(t *testing.T, node *cluster.Node, args, input string) outcome {
 	t.Helper()
 	cmd := node.Command("env", "TERM=xterm", "script", "-qec", "stty rows 30 cols 111; "+installed+" "+args, "/dev/null")
 	keyboard, err := cmd.StdinPipe()
-	must(t, err)
+	testenv.Must(t, err)
 	_, err = fmt.Fprint(keyboard, input)
-	must(t, err)
+	testenv.Must(t, err)
 	return run(t, cmd)
 }
 
@@ -119,7 +119,7 @@ func TestDebugSeesThroughTheWallAndLeavesItUp(t *testing.T) {
 	const read = `cat /proc/$(pgrep -f '^sleep 1004')/environ`
 	debugSh(t, alloc, read+"; hostname").want(t, 0, "SECRET=of-task-a", "app-"+alloc.ID[:8])
 	debugSh(t, alloc, "cat /proc/1/cmdline", "--task", "private").want(t, 0, "1005")
-	wantContains(t, alloc.Exec(t, "b", "sh", "-c", read).Stderr, "Permission denied")
+	testenv.WantContains(t, alloc.Exec(t, "b", "sh", "-c", read).Stderr, "Permission denied")
 	debugSh(t, alloc, "touch /alloc/logs/x").want(t, 1, "Read-only")
 }
 

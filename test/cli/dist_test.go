@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -28,22 +29,22 @@ func TestAFreshCloneAndItsPackagesRunAPod(t *testing.T) {
 	sh(`cmp podns clone/bin/podns`)
 
 	build, err := buildinfo.ReadFile(filepath.Join(clone, "bin/podns"))
-	must(t, err)
+	testenv.Must(t, err)
 	notices := sh("cat NOTICES").want(t, 0, "GNU C Library", "libseccomp", "LESSER GENERAL PUBLIC LICENSE", "relink").Stdout
 	for _, module := range build.Deps {
-		wantContains(t, notices, module.Path+"@"+module.Version)
+		testenv.WantContains(t, notices, module.Path+"@"+module.Version)
 	}
 
 	// The node's /usr is the machine's own, so the package gets another root.
 	node := cluster.NewNode(t, cluster.NodeConfig{NoPodns: true, NoCNI: true})
-	wantContains(t, node.Sh(t, "mkdir -p /opt/root/var/lib/dpkg; dpkg --root /opt/root --log /dev/null --force-script-chrootless -i "+clone+"/dist/*.deb"), "podns install")
+	testenv.WantContains(t, node.Sh(t, "mkdir -p /opt/root/var/lib/dpkg; dpkg --root /opt/root --log /dev/null --force-script-chrootless -i "+clone+"/dist/*.deb"), "podns install")
 	node.Sh(t, "cp "+clone+"/bin/podns /opt/built")
-	must(t, os.RemoveAll(clone))
+	testenv.Must(t, os.RemoveAll(clone))
 	for _, binary := range []string{"/opt/root/usr/bin/podns", "/opt/built"} {
 		node.Sh(t, binary+" install")
 		restart(t, node)
 		alloc := node.Run(t, webPod("cni/podns"))
-		wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+		testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
 		alloc.Job.Stop(t)
 		waitForPods(t, node, 0)
 		node.Sh(t, binary+" uninstall")

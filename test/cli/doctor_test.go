@@ -117,8 +117,8 @@ func TestDoctorTellsNoConsulFromOneThatItCannotAsk(t *testing.T) {
 		`ssl = true, ca_file = "/opt/no.pem"`: "/opt/no.pem",
 	} {
 		config := filepath.Join(t.TempDir(), "client.hcl")
-		must(t, os.WriteFile(config, []byte("consul { "+consul+" }"), 0o600))
-		wantContains(t, podns(t, node, "doctor", "--config", config).Stdout, want)
+		testenv.Must(t, os.WriteFile(config, []byte("consul { "+consul+" }"), 0o600))
+		testenv.WantContains(t, podns(t, node, "doctor", "--config", config).Stdout, want)
 	}
 }
 

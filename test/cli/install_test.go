@@ -7,6 +7,7 @@ import (
 	"slices"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -55,7 +56,7 @@ func TestInstallUpgradeUninstall(t *testing.T) {
 
 	restart(t, node)
 	alloc := node.Run(t, webPod("cni/podns"))
-	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+	testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
 	server := node.PID(t, "busybox httpd")
 	podns(t, node, "doctor").want(t, 0, "0 problems", `cannot use mode "bridge"`)
 
@@ -66,8 +67,8 @@ func TestInstallUpgradeUninstall(t *testing.T) {
 	wantActions(t, run(t, node.Command(next, "install", "--json")), "replace", "replace", "unchanged", "keep")
 	run(t, node.Command(next, "doctor")).want(t, 0, "still runs the driver")
 	restart(t, node)
-	wantContains(t, alloc.Sh(t, "web", "cat /local/index.html"), "hello")
-	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+	testenv.WantContains(t, alloc.Sh(t, "web", "cat /local/index.html"), "hello")
+	testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
 	if now := node.PID(t, "busybox httpd"); now != server {
 		t.Errorf("the upgrade replaced process %d with %d", server, now)
 	}

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -58,7 +59,7 @@ func run(t *testing.T, cmd *exec.Cmd) outcome {
 	var stdout, stderr strings.Builder
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	if err := cmd.Run(); !errors.As(err, new(*exec.ExitError)) {
-		must(t, err)
+		testenv.Must(t, err)
 	}
 	return outcome{cluster.Result{Stdout: stdout.String(), Stderr: stderr.String(), Code: cmd.ProcessState.ExitCode()}}
 }
@@ -69,7 +70,7 @@ func (o outcome) want(t *testing.T, code int, parts ...string) outcome {
 	if o.Code != code {
 		t.Fatalf("exit code %d, want %d:\n%s%s", o.Code, code, o.Stdout, o.Stderr)
 	}
-	wantContains(t, o.Stdout+o.Stderr, parts...)
+	testenv.WantContains(t, o.Stdout+o.Stderr, parts...)
 	return o
 }
 
@@ -79,22 +80,6 @@ func decode[T any](t *testing.T, o outcome) (value T) {
 		t.Fatalf("%v in:\n%s%s", err, o.Stdout, o.Stderr)
 	}
 	return value
-}
-
-func wantContains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("no %q in:\n%s", part, text)
-		}
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // webPod is a job that answers "hello" on the port http.

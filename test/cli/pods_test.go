@@ -55,7 +55,7 @@ func TestPsAndInspect(t *testing.T) {
 		{short, alloc.Job.ID, "app", "side,web", address, alloc.Addr(t, "http") + "->8080", "net,pid,ipc,uts"},
 		{onHost.ID[:8], onHost.Job.ID, "app", "alone", "host", "-", "ipc,uts"},
 	} {
-		wantContains(t, regexp.MustCompile(" +").ReplaceAllString(table, " "), strings.Join(row, " "))
+		testenv.WantContains(t, regexp.MustCompile(" +").ReplaceAllString(table, " "), strings.Join(row, " "))
 	}
 	podns(t, node, "ps", "-q").want(t, 0, alloc.ID+"\n")
 	podns(t, node, "__complete", "inspect", short).want(t, 0, alloc.ID)

@@ -61,7 +61,7 @@ func (n *Node) install(tb testing.TB) {
 	})
 	if !n.config.NoCNI {
 		plugins, err := filepath.Glob(filepath.Join(fromMake(tb, "PODNS_CNI_PATH"), "*"))
-		must(tb, err)
+		testenv.Must(tb, err)
 		if len(plugins) == 0 {
 			tb.Fatal("PODNS_CNI_PATH holds no plugins")
 		}
@@ -94,9 +94,9 @@ func (n *Node) InstallPodns(tb testing.TB, binary string) {
 func (n *Node) installProgram(tb testing.TB, source, name string) {
 	tb.Helper()
 	source, err := filepath.EvalSymlinks(source)
-	must(tb, err)
+	testenv.Must(tb, err)
 	target := filepath.Join(n.host.dir, "bind", name)
-	must(tb, os.RemoveAll(target))
+	testenv.Must(tb, os.RemoveAll(target))
 	if os.Link(source, target) != nil {
 		testenv.Run(tb, "cp", source, target)
 	}
@@ -129,7 +129,7 @@ func (n *Node) StartAgent(tb testing.TB) {
 
 	// The API opens after the restore.
 	local, err := api.NewClient(&api.Config{Address: n.URL(), SecretID: n.Cluster.Token})
-	must(tb, err)
+	testenv.Must(tb, err)
 	testenv.Eventually(tb, func() error {
 		if n.agent.ended() {
 			tb.Fatalf("the agent of %s exited", n.Name)
@@ -170,7 +170,7 @@ func (n *Node) URL() string { return "http://" + net.JoinHostPort(n.Addr, "4646"
 func (n *Node) Info(tb testing.TB) *api.Node {
 	tb.Helper()
 	node, _, err := n.Cluster.API.Nodes().Info(n.ID, nil)
-	must(tb, err)
+	testenv.Must(tb, err)
 	return node
 }
 
@@ -179,7 +179,7 @@ func (n *Node) NomadAtLeast(tb testing.TB, major, minor, patch int) bool {
 	tb.Helper()
 	var v [3]int
 	_, err := fmt.Sscanf(n.Info(tb).Attributes["nomad.version"], "%d.%d.%d", &v[0], &v[1], &v[2])
-	must(tb, err)
+	testenv.Must(tb, err)
 	return slices.Compare(v[:], []int{major, minor, patch}) >= 0
 }
 
@@ -187,7 +187,7 @@ func (n *Node) NomadAtLeast(tb testing.TB, major, minor, patch int) bool {
 func (n *Node) AgentLog(tb testing.TB) string {
 	tb.Helper()
 	text, err := os.ReadFile(n.logPath())
-	must(tb, err)
+	testenv.Must(tb, err)
 	return string(text)
 }
 

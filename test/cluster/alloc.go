@@ -29,7 +29,7 @@ type Alloc struct {
 func (a *Alloc) Info(tb testing.TB) *api.Allocation {
 	tb.Helper()
 	info, _, err := a.Node.Cluster.API.Allocations().Info(a.ID, a.Job.query())
-	must(tb, err)
+	testenv.Must(tb, err)
 	return info
 }
 

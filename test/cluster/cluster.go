@@ -115,11 +115,11 @@ func start(tb testing.TB, config Config, atEnd func(func())) *Cluster {
 
 	var err error
 	c.API, err = api.NewClient(&api.Config{Address: c.URL()})
-	must(tb, err)
+	testenv.Must(tb, err)
 	testenv.Eventually(tb, c.hasLeader)
 	if config.ACL {
 		token, _, err := c.API.ACLTokens().Bootstrap(nil)
-		must(tb, err)
+		testenv.Must(tb, err)
 		c.Token = token.SecretID
 		c.API.SetSecretID(c.Token)
 	}
@@ -167,10 +167,10 @@ func (c *Cluster) logPath() string { return filepath.Join(c.dir, "server.log") }
 func startLogged(tb testing.TB, cmd *exec.Cmd, path string) {
 	tb.Helper()
 	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	must(tb, err)
+	testenv.Must(tb, err)
 	defer log.Close()
 	cmd.Stdout, cmd.Stderr = log, log
-	must(tb, cmd.Start())
+	testenv.Must(tb, cmd.Start())
 }
 
 // logTail adds the end of an agent's log to the test's. Given words, it keeps only
@@ -200,11 +200,4 @@ func output(tb testing.TB, cmd *exec.Cmd) string {
 		tb.Fatalf("%s: %v\n%s%s", cmd, err, &stdout, &stderr)
 	}
 	return stdout.String()
-}
-
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
 }

@@ -22,7 +22,7 @@ import (
 func (n *Node) Processes(tb testing.TB) map[int]string {
 	tb.Helper()
 	entries, err := os.ReadDir(n.Path("/proc"))
-	must(tb, err)
+	testenv.Must(tb, err)
 	processes := map[int]string{}
 	for _, entry := range entries {
 		pid, err := strconv.Atoi(entry.Name())
@@ -121,10 +121,10 @@ var (
 func (n *Node) mounts(tb testing.TB) (points []string) {
 	tb.Helper()
 	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", n.pid))
-	must(tb, err)
+	testenv.Must(tb, err)
 	defer table.Close()
 	mounts, err := mountinfo.GetMountsFromReader(table, nil)
-	must(tb, err)
+	testenv.Must(tb, err)
 	for _, mount := range mounts {
 		if !nomadsMounts.MatchString(mount.Mountpoint) {
 			points = append(points, mount.Mountpoint)
@@ -154,7 +154,7 @@ func (n *Node) links(tb testing.TB) (names []string) {
 			Kind string `json:"info_kind"`
 		} `json:"linkinfo"`
 	}
-	must(tb, json.Unmarshal([]byte(n.Sh(tb, "ip -json -details link")), &links))
+	testenv.Must(tb, json.Unmarshal([]byte(n.Sh(tb, "ip -json -details link")), &links))
 	for _, link := range links {
 		if link.Info.Kind != "bridge" {
 			names = append(names, link.Name)
@@ -171,7 +171,7 @@ func (n *Node) elements(tb testing.TB) (names []string) {
 		Elem        []json.RawMessage
 	}
 	var ruleset struct{ Nftables []struct{ Set, Map set } }
-	must(tb, json.Unmarshal([]byte(n.Sh(tb, "nft --json list ruleset")), &ruleset))
+	testenv.Must(tb, json.Unmarshal([]byte(n.Sh(tb, "nft --json list ruleset")), &ruleset))
 	for _, object := range ruleset.Nftables {
 		for _, s := range []set{object.Set, object.Map} {
 			for _, element := range s.Elem {

@@ -24,7 +24,7 @@ type Job struct {
 func Example(tb testing.TB, name string) string {
 	tb.Helper()
 	text, err := os.ReadFile(Path("examples/" + name))
-	must(tb, err)
+	testenv.Must(tb, err)
 	return string(text)
 }
 
@@ -91,12 +91,12 @@ func (c *Cluster) Submit(tb testing.TB, job *api.Job) *Job {
 	tb.Helper()
 	j := &Job{ID: *job.ID, Namespace: *job.Namespace, cluster: c}
 	_, _, err := c.API.Jobs().Register(job, &api.WriteOptions{Namespace: j.Namespace})
-	must(tb, err)
+	testenv.Must(tb, err)
 	tb.Cleanup(func() {
 		if tb.Failed() {
 			j.report(tb)
 		}
-		must(tb, j.deregister())
+		testenv.Must(tb, j.deregister())
 	})
 	return j
 }
@@ -117,7 +117,7 @@ func (j *Job) Allocs(tb testing.TB, count int) (allocs []*Alloc) {
 // Stop stops the job and waits until all of its tasks have ended, poststop included.
 func (j *Job) Stop(tb testing.TB) {
 	tb.Helper()
-	must(tb, j.deregister())
+	testenv.Must(tb, j.deregister())
 	for _, alloc := range j.Allocs(tb, 0) {
 		alloc.WaitDone(tb)
 	}

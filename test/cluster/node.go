@@ -119,10 +119,10 @@ func (n *Node) boot(tb testing.TB) {
 	cmd := exec.Command(Path("scripts/isolate"), "sh", "-ec", bootScript, n.Name)
 	cmd.Dir, cmd.Env, cmd.Stderr = n.host.dir, baseEnv(), &stderr
 	power, err := cmd.StdinPipe()
-	must(tb, err)
+	testenv.Must(tb, err)
 	stdout, err := cmd.StdoutPipe()
-	must(tb, err)
-	must(tb, cmd.Start())
+	testenv.Must(tb, err)
+	testenv.Must(tb, cmd.Start())
 	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
 		err = cmd.Wait()
 		tb.Fatalf("boot %s: %v\n%s", n.Name, err, &stderr)
@@ -230,7 +230,7 @@ func startProcess(tb testing.TB, cmd *exec.Cmd, log string) *Process {
 	// nsenter forks to enter the pid namespace, and passes no signals on.
 	var err error
 	p.process, err = os.FindProcess(onlyChild(tb, cmd.Process.Pid))
-	must(tb, err)
+	testenv.Must(tb, err)
 	return p
 }
 

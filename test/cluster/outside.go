@@ -99,7 +99,7 @@ func newHost(tb testing.TB) host {
 		mac:   fmt.Sprintf("02:18:00:00:%02x:%02x", n>>8, n&0xff),
 	}
 	h.dir = filepath.Join(disks, h.name)
-	must(tb, os.Mkdir(h.dir, 0o755))
+	testenv.Must(tb, os.Mkdir(h.dir, 0o755))
 	return h
 }
 
@@ -137,7 +137,7 @@ func writeFiles(tb testing.TB, root string, files map[string]string) {
 	tb.Helper()
 	for name, content := range files {
 		path := filepath.Join(root, name)
-		must(tb, os.MkdirAll(filepath.Dir(path), 0o755))
-		must(tb, os.WriteFile(path, []byte(content), 0o644))
+		testenv.Must(tb, os.MkdirAll(filepath.Dir(path), 0o755))
+		testenv.Must(tb, os.WriteFile(path, []byte(content), 0o644))
 	}
 }

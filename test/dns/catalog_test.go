@@ -20,12 +20,12 @@ import (
 func readCatalog(t *testing.T, alloc *cluster.Alloc) map[string][]string {
 	t.Helper()
 	data, err := os.ReadFile(alloc.Path("alloc/podns/services.json"))
-	must(t, err)
+	testenv.Must(t, err)
 	var groups []struct {
 		Targets []string
 		Labels  struct{ Namespace, Service string }
 	}
-	must(t, json.Unmarshal(data, &groups))
+	testenv.Must(t, json.Unmarshal(data, &groups))
 	targets := map[string][]string{}
 	for _, group := range groups {
 		name := group.Labels.Namespace + "/" + group.Labels.Service
@@ -52,7 +52,7 @@ func (p pair) catalogFileOnTheHostsNetwork(t *testing.T) {
 
 	report := run(t, p.far, "billing", web("report"))
 	waitCatalog(t, reader, "billing/report", report.Addr(t, "http"))
-	wantContains(t, reader.Sh(t, "main", "cat /alloc/podns/services.json"), report.Addr(t, "http"))
+	testenv.WantContains(t, reader.Sh(t, "main", "cat /alloc/podns/services.json"), report.Addr(t, "http"))
 	report.Job.Stop(t)
 	waitCatalog(t, reader, "billing/report")
 }
@@ -68,9 +68,9 @@ func (p pair) changeShowsInAllThreeWays(t *testing.T) {
 	// The instance keeps running, so only the catalog can turn clients away.
 	services := p.near.Cluster.API.Services()
 	registered, _, err := services.Get("brief", &api.QueryOptions{Namespace: "billing"})
-	must(t, err)
+	testenv.Must(t, err)
 	_, err = services.Delete("brief", registered[0].ID, &api.WriteOptions{Namespace: "billing"})
-	must(t, err)
+	testenv.Must(t, err)
 	deleted := time.Now()
 	waitCatalog(t, pod, "billing/brief")
 	t.Logf("the change showed after %v", time.Since(deleted).Round(time.Millisecond))

@@ -44,7 +44,7 @@ func (p pair) resolversAgree(t *testing.T) {
 
 	pod := run(t, p.near, "default", client(nil))
 	self, err := os.Executable()
-	must(t, err)
+	testenv.Must(t, err)
 	testenv.Run(t, "cp", self, pod.Path("alloc/"+goLookup))
 	testenv.Run(t, "musl-gcc", "-static", "-o", pod.Path("alloc/musl-lookup"), cluster.Path("internal/discovery/testdata/lookup.c"))
 

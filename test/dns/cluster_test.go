@@ -32,9 +32,9 @@ const (
 func newToken(t *testing.T, c *cluster.Cluster) *api.ACLToken {
 	t.Helper()
 	_, err := c.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: "podns", Rules: `namespace "*" { capabilities = ["read-job"] }`}, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	token, _, err := c.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{"podns"}}, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	return token
 }
 
@@ -43,7 +43,7 @@ func TestTwoNodesWithACLs(t *testing.T) {
 	c := cluster.New(t, cluster.Config{ACL: true})
 	for _, name := range []string{"billing", "Research", "guest"} {
 		_, err := c.API.Namespaces().Register(&api.Namespace{Name: name}, nil)
-		must(t, err)
+		testenv.Must(t, err)
 	}
 	config := cluster.NodeConfig{Plugin: pairConfig, Files: map[string]string{tokenFile: newToken(t, c).SecretID + "\n"}}
 	p := pair{near: c.AddNode(t, config), far: c.AddNode(t, config)}

@@ -32,14 +32,14 @@ func TestCrowdOfPodsLeavesTheNomadCommandUsable(t *testing.T) {
 
 	check := func() {
 		t.Helper()
-		wantContains(t, node.Sh(t, "nomad service info popular"), node.Addr)
+		testenv.WantContains(t, node.Sh(t, "nomad service info popular"), node.Addr)
 		sockets := node.Sh(t, "ss -Htnp state established dport 4646")
 		if n := strings.Count(sockets, `"podns"`); n < 1 || n > maxConnections {
 			t.Errorf("podns has %d connections to the agent, want 1 to %d:\n%s", n, maxConnections, sockets)
 		}
 	}
 	for _, alloc := range allocs {
-		must(t, os.WriteFile(alloc.Path("alloc/gun"), []byte("\n"), 0))
+		testenv.Must(t, os.WriteFile(alloc.Path("alloc/gun"), []byte("\n"), 0))
 	}
 	allocs[0].WaitLog(t, "main", "found")
 	check()

@@ -67,7 +67,7 @@ func (p pair) prometheusScrapesTwoNamespaces(t *testing.T) {
 				}
 			}
 		}
-		must(t, json.Unmarshal([]byte(prometheus.WaitHTTP(t, "http", "/api/v1/query?query=visits")), &answer))
+		testenv.Must(t, json.Unmarshal([]byte(prometheus.WaitHTTP(t, "http", "/api/v1/query?query=visits")), &answer))
 		scraped := map[string]string{}
 		for _, series := range answer.Data.Result {
 			scraped[series.Metric.Namespace+"/"+series.Metric.Service] = series.Metric.Instance

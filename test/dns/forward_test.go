@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -92,8 +93,8 @@ func TestJobsServersAreAskedFromInsideThePodWhichHasPort53(t *testing.T) {
 		wantOutput(t, pod, address("intranet"), "192.0.2.7")
 		wantOutput(t, pod, address("pinned.test"), "192.0.2.8")
 		waitOutput(t, pod, address("beacon"), node.Addr)
-		wantContains(t, pod.Sh(t, "main", "grep ^options /etc/resolv.conf"), "attempts:3")
-		wantContains(t, pod.Sh(t, "main", "ss -Hlnu sport 53"), "0.0.0.0:53")
+		testenv.WantContains(t, pod.Sh(t, "main", "grep ^options /etc/resolv.conf"), "attempts:3")
+		testenv.WantContains(t, pod.Sh(t, "main", "ss -Hlnu sport 53"), "0.0.0.0:53")
 	}
 }
 
@@ -129,5 +130,5 @@ func TestDiscoveryStartsOnceATaskBringsTheNetwork(t *testing.T) {
 		{Name: "main", Script: "exec sleep 1000", Config: `network_mode = "pod"`},
 	}})
 	waitOutput(t, pod, address("landmark"), node.Addr)
-	wantContains(t, pod.Sh(t, "on-host", "cat /etc/resolv.conf"), "nameserver "+cluster.Outside)
+	testenv.WantContains(t, pod.Sh(t, "on-host", "cat /etc/resolv.conf"), "nameserver "+cluster.Outside)
 }

@@ -13,6 +13,7 @@ import (
 	"net/url"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/netns"
 	"podns/test/cluster"
 )
@@ -22,12 +23,12 @@ import (
 func frontWithTLS(t *testing.T, node *cluster.Node, addr string) {
 	t.Helper()
 	agent, err := url.Parse(node.URL())
-	must(t, err)
+	testenv.Must(t, err)
 	front := &httptest.Server{
 		Config: &http.Server{Handler: httputil.NewSingleHostReverseProxy(agent)},
 		TLS:    &tls.Config{ClientAuth: tls.RequireAnyClientCert},
 	}
-	must(t, netns.Do(node.NetNS(), func() (err error) {
+	testenv.Must(t, netns.Do(node.NetNS(), func() (err error) {
 		front.Listener, err = net.Listen("tcp", addr)
 		return err
 	}))
@@ -35,7 +36,7 @@ func frontWithTLS(t *testing.T, node *cluster.Node, addr string) {
 	t.Cleanup(func() { _ = front.Config.Close() }) // front.Close would wait for the blocking query
 
 	key, err := x509.MarshalPKCS8PrivateKey(front.TLS.Certificates[0].PrivateKey)
-	must(t, err)
+	testenv.Must(t, err)
 	node.WriteFile(t, "/etc/podns/cert.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw})))
 	node.WriteFile(t, "/etc/podns/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
 }

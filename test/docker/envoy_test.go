@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/reflect/protorange"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -61,11 +62,11 @@ func TestEnvoyAsAnUnmanagedSidecar(t *testing.T) {
 	alloc.WaitLog(t, "envoy", "uid 101 runs envoy -c /local/envoy.json")
 
 	rendered, err := os.ReadFile(alloc.Path("envoy/local/envoy.json"))
-	must(t, err)
+	testenv.Must(t, err)
 	var bootstrap bootstrapv3.Bootstrap
-	must(t, protojson.Unmarshal(rendered, &bootstrap))
+	testenv.Must(t, protojson.Unmarshal(rendered, &bootstrap))
 	// A message does not validate the typed configs in it, but this walk unpacks them.
-	must(t, protorange.Range(bootstrap.ProtoReflect(), func(path protopath.Values) error {
+	testenv.Must(t, protorange.Range(bootstrap.ProtoReflect(), func(path protopath.Values) error {
 		if message, ok := path.Index(-1).Value.Interface().(protoreflect.Message); ok {
 			if checked, ok := message.Interface().(interface{ ValidateAll() error }); ok {
 				return checked.ValidateAll()
@@ -76,7 +77,9 @@ func TestEnvoyAsAnUnmanagedSidecar(t *testing.T) {
 	if port := bootstrap.GetStaticResources().GetListeners()[0].GetAddress().GetSocketAddress().GetPortValue(); port != 10000 {
 		t.Errorf("Envoy would listen on port %d", port)
 	}
-	withRealEnvoy(t, func(t *testing.T) { wantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello from the workload.") })
+	withRealEnvoy(t, func(t *testing.T) {
+		testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello from the workload.")
+	})
 }
 
 // injected returns a Connect job as the server has it, and the sidecar that it added.
@@ -84,7 +87,7 @@ func TestEnvoyAsAnUnmanagedSidecar(t *testing.T) {
 func injected(t *testing.T, c *cluster.Cluster, job *api.Job) (*api.Job, *api.Task) {
 	t.Helper()
 	stored, _, err := c.API.Jobs().Info(c.Submit(t, job).ID, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	tasks := stored.TaskGroups[0].Tasks
 	i := slices.IndexFunc(tasks, func(task *api.Task) bool { return task.Kind == "connect-proxy:api" })
 	if i < 0 {
@@ -110,7 +113,7 @@ func TestEnvoyAsConnectsSidecarTask(t *testing.T) {
 	_, err := node.Cluster.API.Nodes().Meta().Apply(&api.NodeMetaApplyRequest{
 		NodeID: node.ID, Meta: map[string]*string{"connect.sidecar_image": new(registry.Push(t, "envoy:1", envoyImage(t)))},
 	}, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	group := job.TaskGroups[0]
 	job.ID, group.Services, group.Constraints = new(*job.ID+"-alone"), nil, nil
 	sidecar.Kind, sidecar.Constraints, sidecar.ShutdownDelay = "", nil, 0
@@ -121,6 +124,6 @@ func TestEnvoyAsConnectsSidecarTask(t *testing.T) {
 	alloc := node.Cluster.Submit(t, job).Allocs(t, 1)[0].WaitRunning(t)
 	alloc.WaitLog(t, sidecar.Name, "uid 101 runs envoy -c /secrets/envoy_bootstrap.json -l info --concurrency 1 --disable-hot-restart")
 	withRealEnvoy(t, func(t *testing.T) {
-		wantContains(t, alloc.Sh(t, "web", "until wget -qO- http://127.0.0.2:19001/ready; do sleep 0.1; done"), "LIVE")
+		testenv.WantContains(t, alloc.Sh(t, "web", "until wget -qO- http://127.0.0.2:19001/ready; do sleep 0.1; done"), "LIVE")
 	})
 }

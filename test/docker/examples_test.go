@@ -36,7 +36,7 @@ func TestSidecarReloadsNginxBySignal(t *testing.T) {
 	}
 	greet("Hello")
 	alloc := node.Cluster.Submit(t, job).Allocs(t, 1)[0]
-	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello")
+	testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello")
 	master := alloc.Sh(t, "nginx", "cat /alloc/nginx.pid")
 
 	greet("Goodbye")
@@ -62,7 +62,7 @@ func TestSidecarReportsRedisFromProc(t *testing.T) {
 	}
 	alloc := node.Run(t, cluster.Example(t, "redis-metrics.nomad.hcl"), variable(t, registry, "redis", redis), variable(t, registry, "exporter", exporter))
 	metrics := alloc.WaitHTTP(t, "metrics", "/metrics")
-	wantContains(t, metrics, `namedprocess_namegroup_num_procs{groupname="redis-server"} 1`)
+	testenv.WantContains(t, metrics, `namedprocess_namegroup_num_procs{groupname="redis-server"} 1`)
 	if !regexp.MustCompile(`memory_bytes{groupname="redis-server",memtype="resident"} [1-9]`).MatchString(metrics) {
 		t.Errorf("Redis has no resident memory in:\n%s", metrics)
 	}

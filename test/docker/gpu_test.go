@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"podns/driver/proto"
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -48,7 +49,7 @@ func TestTaskGetsItsGPUsThroughCDIOrIsRefused(t *testing.T) {
 		Files:  map[string]string{"/opt/cdi/nvidia.json": cdiSpec, "/opt/nvidia/hook": cdiHook, "/opt/nvidia/libcuda.so.1": "driver"},
 	})
 	self, err := os.Executable()
-	must(t, err)
+	testenv.Must(t, err)
 	node.StopAgent()
 	node.Sh(t, fmt.Sprintf("ln -s libcuda.so.1 /opt/nvidia/libcuda.so; cp %s %s/gpus", self, cluster.PluginDir))
 	node.WriteFile(t, cluster.ConfigDir+"/gpus.hcl", `plugin "gpus" {}`)

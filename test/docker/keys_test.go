@@ -160,7 +160,7 @@ func TestKeysTakeEffect(t *testing.T) {
 func TestTTYJoinsTheStreams(t *testing.T) {
 	node, registry := onNode(t)
 	alloc := run(t, node, task(registry.Push(t, "app:1", images.Shell(t)), "tty; echo $TERM >&2", "tty = true"))
-	wantContains(t, alloc.WaitLog(t, "main", "xterm"), "/dev/pts/0\r\nxterm")
+	testenv.WantContains(t, alloc.WaitLog(t, "main", "xterm"), "/dev/pts/0\r\nxterm")
 }
 
 func TestCommandLineIsMergedWithTheImages(t *testing.T) {
@@ -190,7 +190,7 @@ func TestPortsArePublishedAndTheAddressAdvertised(t *testing.T) {
 		HCL:   "network {\nport \"http\" { to = 80 }\nport \"unlisted\" { to = 80 }\n}",
 		Tasks: []cluster.Task{main},
 	}.Job())
-	wantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
+	testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "hello")
 	if _, err := cluster.Get("http://" + alloc.Addr(t, "unlisted")); err == nil {
 		t.Error("a port that the task does not list is published")
 	}

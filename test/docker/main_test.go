@@ -81,7 +81,7 @@ func wantRefusal(t *testing.T, alloc *cluster.Alloc, reasons ...string) {
 	if !state.StartedAt.IsZero() {
 		t.Fatal("the task started")
 	}
-	wantContains(t, alloc.WaitEvent(t, "main", api.TaskDriverFailure).DisplayMessage, reasons...)
+	testenv.WantContains(t, alloc.WaitEvent(t, "main", api.TaskDriverFailure).DisplayMessage, reasons...)
 }
 
 // status is a command that prints a field of /proc/self/status.
@@ -98,22 +98,6 @@ func compile(t *testing.T, source string) string {
 	binary := filepath.Join(t.TempDir(), "program")
 	testenv.Run(t, "musl-gcc", "-static", "-o", binary, filepath.Join("testdata", source))
 	program, err := os.ReadFile(binary)
-	must(t, err)
+	testenv.Must(t, err)
 	return string(program)
-}
-
-func wantContains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("no %q in:\n%s", part, text)
-		}
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

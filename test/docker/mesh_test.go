@@ -44,7 +44,7 @@ func runMesh(t *testing.T, node *cluster.Node, edit func(*api.TaskGroup)) (serve
 	conn, err := tls.Dial("tcp", server.Addr(t, "mesh"), &tls.Config{
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
-			wantContains(t, fmt.Sprint(state.PeerCertificates[0].URIs), "spiffe://", "/svc/api")
+			testenv.WantContains(t, fmt.Sprint(state.PeerCertificates[0].URIs), "spiffe://", "/svc/api")
 			return nil
 		},
 	})
@@ -53,7 +53,7 @@ func runMesh(t *testing.T, node *cluster.Node, edit func(*api.TaskGroup)) (serve
 		_, _ = io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
 		_, err = io.ReadAll(conn)
 	}
-	wantContains(t, fmt.Sprint(err), "remote error: tls:", "certificate")
+	testenv.WantContains(t, fmt.Sprint(err), "remote error: tls:", "certificate")
 
 	// The proxy knows its caller by the certificate.
 	node.Sh(t, "consul intention create -http-addr "+node.Addr+":8500 -deny web api")

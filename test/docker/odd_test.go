@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -158,7 +159,7 @@ func TestStopSignal(t *testing.T) {
 	}
 	alloc.Job.Stop(t)
 	for signal := range tasks {
-		wantContains(t, alloc.WaitLog(t, signal, "got "), "got "+signal)
+		testenv.WantContains(t, alloc.WaitLog(t, signal, "got "), "got "+signal)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -41,7 +42,7 @@ func TestHostPathsAreCheckedWhereTheirLinksLead(t *testing.T) {
 	}
 	want.Check(t, run(t, node, task(image, want.Script(),
 		`volumes = ["/opt/way-in:/linked", "/opt/granted/to-readable/file:/readable:ro", "/opt/granted/new/dir:/new"]`)), "main")
-	wantContains(t, node.Sh(t, "cat /opt/granted/new/dir/file"), "written")
+	testenv.WantContains(t, node.Sh(t, "cat /opt/granted/new/dir/file"), "written")
 	for alloc, reason := range refused {
 		wantRefusal(t, alloc, reason)
 	}

@@ -44,7 +44,7 @@ func inFront(t *testing.T, node *cluster.Node, registry *images.Registry, alter 
 		return nil
 	}
 	server := &httptest.Server{Config: &http.Server{Handler: proxy}}
-	must(t, netns.Do(node.NetNS(), func() (err error) {
+	testenv.Must(t, netns.Do(node.NetNS(), func() (err error) {
 		server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
@@ -135,8 +135,8 @@ func TestMovedTagIsFollowedOnlyWithForcePull(t *testing.T) {
 	image := registry.Push(t, "app:1", saying(t, "old"))
 	run(t, node, task(image, "")).WaitLog(t, "main", "old")
 	registry.Push(t, "app:1", saying(t, "new"))
-	wantContains(t, run(t, node, task(image, "")).WaitLog(t, "main", "\n"), "old")
-	wantContains(t, run(t, node, task(image, "", "force_pull = true")).WaitLog(t, "main", "\n"), "new")
+	testenv.WantContains(t, run(t, node, task(image, "")).WaitLog(t, "main", "\n"), "old")
+	testenv.WantContains(t, run(t, node, task(image, "", "force_pull = true")).WaitLog(t, "main", "\n"), "new")
 }
 
 func TestLoadReadsAnArchiveAndPlantsNoTag(t *testing.T) {
@@ -149,9 +149,9 @@ func TestLoadReadsAnArchiveAndPlantsNoTag(t *testing.T) {
 			Name: "fetch", Driver: "raw_exec", HCL: `lifecycle { hook = "prestart" }`,
 			Script: "install -D " + archive + " ../main/local/app.tar",
 		}
-		wantContains(t, run(t, node, fetch, task(image, "", `load = "app.tar"`)).WaitLog(t, "main", "\n"), "loaded")
+		testenv.WantContains(t, run(t, node, fetch, task(image, "", `load = "app.tar"`)).WaitLog(t, "main", "\n"), "loaded")
 	}
-	wantContains(t, run(t, node, task(image, "")).WaitLog(t, "main", "\n"), "pulled")
+	testenv.WantContains(t, run(t, node, task(image, "")).WaitLog(t, "main", "\n"), "pulled")
 }
 
 func TestUnusedImageGoesAfterGCDelayButNeverOneInUse(t *testing.T) {

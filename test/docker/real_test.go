@@ -22,6 +22,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -33,10 +34,10 @@ func TestTaskSeesWhatBuildahShows(t *testing.T) {
 	}))
 	const dir = "/opt/nomad/buildah"
 	recipe, err := os.ReadFile("testdata/Containerfile")
-	must(t, err)
+	testenv.Must(t, err)
 	node.WriteFile(t, dir+"/context/Containerfile", string(recipe))
 	node.WriteFile(t, dir+"/context/noted", "")
-	must(t, unix.Setxattr(node.Path(dir+"/context/noted"), "user.note", []byte("a\x00b"), 0))
+	testenv.Must(t, unix.Setxattr(node.Path(dir+"/context/noted"), "user.note", []byte("a\x00b"), 0))
 
 	image := registry.Host + "/built:1"
 	want := node.Sh(t, fmt.Sprintf(`
@@ -45,7 +46,7 @@ func TestTaskSeesWhatBuildahShows(t *testing.T) {
 		buildah build --quiet --layers --tls-verify=false --from %[2]s --tag %[3]s %[1]s/context >&2
 		buildah push --quiet --tls-verify=false %[3]s
 		buildah run $(buildah from --pull=never %[3]s) /list /tree`, dir, base, image))
-	wantContains(t, want, "security.capability=", "user.note=610062", "mode=106755 owner=0:42", "links=2")
+	testenv.WantContains(t, want, "security.capability=", "user.note=610062", "mode=106755 owner=0:42", "links=2")
 
 	got := run(t, node, task(image, idle)).WaitRunning(t).Sh(t, "main", "/list /tree")
 	sorted := func(text string) []string { return slices.Sorted(strings.SplitSeq(text, "\n")) }
@@ -85,19 +86,19 @@ func TestDriverPullsAGibibyteInUnder100MiB(t *testing.T) {
 	node := cluster.NewNode(t, defaultNode)
 	registry := images.Serve(t, node)
 	ref, err := name.ParseReference(registry.Push(t, "large:base", images.Shell(t)))
-	must(t, err)
+	testenv.Must(t, err)
 	base, err := remote.Image(ref, remote.WithTransport(registry.Transport))
-	must(t, err)
+	testenv.Must(t, err)
 	content, w := io.Pipe()
 	go func() { w.CloseWithError(writeGibibyte(w)) }()
 	large, err := mutate.AppendLayers(base, stream.NewLayer(content, stream.WithCompressionLevel(gzip.NoCompression), stream.WithMediaType(types.OCILayer)))
-	must(t, err)
+	testenv.Must(t, err)
 
 	want := cluster.Probe{"stat -c %s /large": strconv.Itoa(largeSize), "ls /small | wc -l": strconv.Itoa(smallFiles)}
 	want.Check(t, run(t, node, task(registry.PushBuilt(t, "large:1", large), want.Script())), "main")
 
 	peakKiB, err := strconv.Atoi(node.Sh(t, fmt.Sprintf("awk '/^VmHWM/ { print $2 }' /proc/%d/status", node.PID(t, cluster.PluginDir+"/podns"))))
-	must(t, err)
+	testenv.Must(t, err)
 	t.Logf("the driver's peak resident memory was %d MiB", peakKiB>>10)
 	if peakKiB >= 100<<10 {
 		t.Error("that is not under 100 MiB")

@@ -61,7 +61,7 @@ func TestNomadAllocCommands(t *testing.T) {
 			}
 			return nil
 		})
-		wantContains(t, c.Nomad(t, "alloc", "status", "-stats", alloc.ID), "Memory Stats", "CPU Stats", "MiB/300 MiB")
+		testenv.WantContains(t, c.Nomad(t, "alloc", "status", "-stats", alloc.ID), "Memory Stats", "CPU Stats", "MiB/300 MiB")
 
 		c.Nomad(t, "alloc", "restart", alloc.ID)
 		alloc.WaitRestarted(t, "web", 1)
@@ -127,7 +127,7 @@ func TestChangeScriptRunsInTheTask(t *testing.T) {
 	set := func(value string) {
 		t.Helper()
 		_, _, err := node.Cluster.API.Variables().Create(&api.Variable{Path: path, Items: api.VariableItems{"value": value}}, nil)
-		must(t, err)
+		testenv.Must(t, err)
 	}
 	set("old")
 	alloc := node.Run(t, pod(cluster.Task{Name: "web", Script: idle, HCL: `

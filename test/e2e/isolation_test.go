@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -132,5 +133,5 @@ func TestHostVolumes(t *testing.T) {
 		"echo written >/srv/rw/$NOMAD_ALLOC_ID":    "",
 		"touch /srv/ro/x 2>&1 | grep -o Read-only": "Read-only",
 	}.Exec(t, alloc, "web")
-	wantContains(t, node.Sh(t, "cat /opt/volume/"+alloc.ID), "written")
+	testenv.WantContains(t, node.Sh(t, "cat /opt/volume/"+alloc.ID), "written")
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -167,7 +168,7 @@ func TestStopLeavesNothing(t *testing.T) {
 		for _, alloc := range running {
 			alloc.WaitRunning(t)
 			// The check below means something only if it can see a pod.
-			wantContains(t, strings.Join(node.Inventory(t).Without(baseline), "\n"),
+			testenv.WantContains(t, strings.Join(node.Inventory(t).Without(baseline), "\n"),
 				"process podns-shim "+alloc.ID, "file /run/podns/pods/"+alloc.ID, "file "+cluster.DataDir+"/pods/"+alloc.ID)
 		}
 		for _, alloc := range running {

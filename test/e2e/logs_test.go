@@ -31,7 +31,7 @@ done`
 // It needs no agent.
 func count(t *testing.T, alloc *cluster.Alloc, upTo int) {
 	t.Helper()
-	must(t, os.WriteFile(alloc.Path("count/local/"+strconv.Itoa(upTo)), nil, 0o644))
+	testenv.Must(t, os.WriteFile(alloc.Path("count/local/"+strconv.Itoa(upTo)), nil, 0o644))
 	testenv.Eventually(t, func() error {
 		lines := strings.Split(strings.TrimSuffix(alloc.Stdout("count"), "\n"), "\n")
 		for i, line := range lines {
@@ -66,8 +66,8 @@ func TestBuiltinLogsLoseNoLineAndCanBeFollowed(t *testing.T) {
 
 	follow := node.Cluster.Command("alloc", "logs", "-f", "-stdout", alloc.ID, "count")
 	stdout, err := follow.StdoutPipe()
-	must(t, err)
-	must(t, follow.Start())
+	testenv.Must(t, err)
+	testenv.Must(t, follow.Start())
 	defer func() { _, _ = follow.Process.Kill(), follow.Wait() }()
 	count(t, alloc, 2400)
 	for lines, want := bufio.NewScanner(stdout), 1; want <= 2400; want++ {

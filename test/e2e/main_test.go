@@ -5,7 +5,6 @@ package e2e
 import (
 	"fmt"
 	"os"
-	"strings"
 	"testing"
 
 	"podns/test/cluster"
@@ -70,20 +69,4 @@ const (
 // pod is a bridge group that shares everything.
 func pod(tasks ...cluster.Task) cluster.Group {
 	return cluster.Group{Mode: "bridge", Meta: map[string]string{"podns_share": "all"}, Tasks: tasks}
-}
-
-func wantContains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("no %q in:\n%s", part, text)
-		}
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/netns"
 	"podns/test/cluster"
 )
@@ -16,8 +17,8 @@ import (
 func TestRequestReachesTheWorkloadThroughTheSidecar(t *testing.T) {
 	onBothNodes(t, func(t *testing.T, node *cluster.Node) {
 		alloc := node.Run(t, cluster.Example(t, "sidecar.nomad.hcl")).WaitRunning(t)
-		wantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello from the workload")
-		wantContains(t, node.Sh(t, "curl -fsSI http://"+alloc.Addr(t, "http")), "1.1 haproxy")
+		testenv.WantContains(t, alloc.WaitHTTP(t, "http", "/"), "Hello from the workload")
+		testenv.WantContains(t, node.Sh(t, "curl -fsSI http://"+alloc.Addr(t, "http")), "1.1 haproxy")
 
 		workload := net.JoinHostPort(alloc.Info(t).NetworkStatus.Address, "8080")
 		err := netns.Do(node.NetNS(), func() error {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -17,7 +18,7 @@ import (
 func runAsGuest(t *testing.T, node *cluster.Node, group cluster.Group) *cluster.Alloc {
 	t.Helper()
 	_, err := node.Cluster.API.Namespaces().Register(&api.Namespace{Name: "guest"}, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	job := node.Parse(t, group.Job())
 	job.Namespace = new("guest")
 	return node.Cluster.Submit(t, job).Allocs(t, 1)[0]
@@ -83,7 +84,7 @@ func TestRefusalNamesTheCauseAndTheRemedy(t *testing.T) {
 			onBothNodes(t, func(t *testing.T, node *cluster.Node) {
 				group := pod(tc.tasks...)
 				maps.Copy(group.Meta, tc.meta)
-				wantContains(t, refusal(t, runAsGuest(t, node, group), "web"), tc.want...)
+				testenv.WantContains(t, refusal(t, runAsGuest(t, node, group), "web"), tc.want...)
 			})
 		})
 	}
@@ -98,7 +99,7 @@ func TestPastingARefusalGrantsAllThatWasLacking(t *testing.T) {
 
 	message := refusal(t, runAsGuest(t, node, group), "web")
 	block := regexp.MustCompile(`(?s)allow \{.*\}`).FindString(message)
-	wantContains(t, block, `"guest"`, "root", "net_admin", "host_namespaces", "trace", "net.core.somaxconn")
+	testenv.WantContains(t, block, `"guest"`, "root", "net_admin", "host_namespaces", "trace", "net.core.somaxconn")
 
 	node.StopAgent()
 	node.ConfigurePlugin(t, block)
@@ -109,5 +110,5 @@ func TestPastingARefusalGrantsAllThatWasLacking(t *testing.T) {
 		"readlink /proc/self/ns/ipc":   node.Sh(t, "readlink /proc/self/ns/ipc"),
 		"ip link set lo mtu 1500":      "",
 	}.Exec(t, runAsGuest(t, node, group).WaitRunning(t), "web")
-	wantContains(t, refusal(t, node.Run(t, group.Job()), "web"), "allow {", `"default"`)
+	testenv.WantContains(t, refusal(t, node.Run(t, group.Job()), "web"), "allow {", `"default"`)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -46,9 +47,9 @@ func (c cgroup) read(t *testing.T, controller, v1, v2 string) int {
 		t.Errorf("%s is in %s, outside Nomad's tree", file, c.dirs[controller])
 	}
 	text, err := os.ReadFile(c.node.Path(filepath.Join("/sys/fs/cgroup", controller, c.dirs[controller], file)))
-	must(t, err)
+	testenv.Must(t, err)
 	number, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	must(t, err)
+	testenv.Must(t, err)
 	return number
 }
 

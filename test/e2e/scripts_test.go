@@ -21,7 +21,7 @@ import (
 
 func TestDemo(t *testing.T) {
 	t.Parallel()
-	wantContains(t, testenv.Run(t, cluster.Path("scripts/isolate"), cluster.Path("scripts/demo")),
+	testenv.WantContains(t, testenv.Run(t, cluster.Path("scripts/isolate"), cluster.Path("scripts/demo")),
 		"1.1 haproxy", "Hello from the workload", "podns-pause", "busybox httpd", "a note from web on app-",
 		"environ: Permission denied", "web.env: Permission denied", "The pod is gone")
 }
@@ -31,9 +31,9 @@ func TestFetchReleaseInstallsOnlyWhatIsPinned(t *testing.T) {
 	var archive bytes.Buffer
 	writer := zip.NewWriter(&archive)
 	file, err := writer.Create("nomad")
-	must(t, err)
+	testenv.Must(t, err)
 	fmt.Fprint(file, "#!/bin/sh\necho from the mirror\n")
-	must(t, writer.Close())
+	testenv.Must(t, writer.Close())
 
 	name := "nomad_1.11.3_linux_" + runtime.GOARCH + ".zip"
 	mux := http.NewServeMux()
@@ -42,7 +42,7 @@ func TestFetchReleaseInstallsOnlyWhatIsPinned(t *testing.T) {
 	defer mirror.Close()
 
 	checksums := filepath.Join(t.TempDir(), "SHA256SUMS")
-	must(t, os.WriteFile(checksums, fmt.Appendf(nil, "%x  %s\n", sha256.Sum256(archive.Bytes()), name), 0o600))
+	testenv.Must(t, os.WriteFile(checksums, fmt.Appendf(nil, "%x  %s\n", sha256.Sum256(archive.Bytes()), name), 0o600))
 
 	for _, tc := range []struct{ name, version, checksums, refusal string }{
 		{name: "matching", version: "1.11.3", checksums: checksums},
@@ -57,9 +57,9 @@ func TestFetchReleaseInstallsOnlyWhatIsPinned(t *testing.T) {
 			if (err != nil) != (tc.refusal != "") {
 				t.Fatalf("got error %v:\n%s", err, out)
 			}
-			wantContains(t, string(out), tc.refusal)
+			testenv.WantContains(t, string(out), tc.refusal)
 			if err == nil {
-				wantContains(t, testenv.Run(t, filepath.Join(dir, "nomad")), "from the mirror")
+				testenv.WantContains(t, testenv.Run(t, filepath.Join(dir, "nomad")), "from the mirror")
 			} else if left, _ := os.ReadDir(dir); len(left) > 0 {
 				t.Errorf("a refused download left %v", left)
 			}

@@ -102,7 +102,7 @@ func HostFiles(tb testing.TB, paths ...string) Layer {
 	tb.Helper()
 	layer := Layer{}
 	for _, root := range paths {
-		must(tb, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+		testenv.Must(tb, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && !entry.IsDir() {
 				layer[path] = hostFile(tb, path)
 			}
@@ -115,16 +115,16 @@ func HostFiles(tb testing.TB, paths ...string) Layer {
 func lookPath(tb testing.TB, name string) string {
 	tb.Helper()
 	path, err := exec.LookPath(name)
-	must(tb, err)
+	testenv.Must(tb, err)
 	return path
 }
 
 func hostFile(tb testing.TB, path string) File {
 	tb.Helper()
 	info, err := os.Stat(path)
-	must(tb, err)
+	testenv.Must(tb, err)
 	content, err := os.ReadFile(path)
-	must(tb, err)
+	testenv.Must(tb, err)
 	return File{Content: string(content), Mode: int64(info.Mode().Perm())}
 }
 
@@ -134,10 +134,10 @@ func (img Image) build(tb testing.TB) v1.Image {
 	built, err := mutate.ConfigFile(mutate.MediaType(empty.Image, types.OCIManifestSchema1), &v1.ConfigFile{
 		OS: "linux", Architecture: runtime.GOARCH, Config: img.Config, RootFS: v1.RootFS{Type: "layers"},
 	})
-	must(tb, err)
+	testenv.Must(tb, err)
 	for _, layer := range img.Layers {
 		built, err = mutate.AppendLayers(built, static.NewLayer(layer.tar(tb), types.OCIUncompressedLayer))
-		must(tb, err)
+		testenv.Must(tb, err)
 	}
 	return mutate.ConfigMediaType(built, types.OCIConfigJSON)
 }
@@ -148,11 +148,11 @@ func (l Layer) tar(tb testing.TB) []byte {
 	var archive bytes.Buffer
 	w := tar.NewWriter(&archive)
 	for _, path := range slices.Sorted(maps.Keys(l)) {
-		must(tb, w.WriteHeader(l[path].header(path)))
+		testenv.Must(tb, w.WriteHeader(l[path].header(path)))
 		_, err := io.WriteString(w, l[path].Content)
-		must(tb, err)
+		testenv.Must(tb, err)
 	}
-	must(tb, w.Close())
+	testenv.Must(tb, w.Close())
 	return archive.Bytes()
 }
 
@@ -174,11 +174,4 @@ func (f File) header(path string) *tar.Header {
 		h.PAXRecords["SCHILY.xattr."+name] = value
 	}
 	return h
-}
-
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
 }

@@ -65,7 +65,7 @@ func (r *Registry) Push(tb testing.TB, tag string, img Image) string {
 func (r *Registry) PushBuilt(tb testing.TB, tag string, img v1.Image) string {
 	tb.Helper()
 	ref, err := name.ParseReference(r.Host + "/" + tag)
-	must(tb, err)
-	must(tb, remote.Write(ref, img, remote.WithTransport(r.Transport)))
+	testenv.Must(tb, err)
+	testenv.Must(tb, remote.Write(ref, img, remote.WithTransport(r.Transport)))
 	return ref.String()
 }

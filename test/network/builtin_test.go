@@ -24,7 +24,7 @@ import (
 func mirror(t *testing.T, host string) (addr string) {
 	t.Helper()
 	listener, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
-	must(t, err)
+	testenv.Must(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		source, _, _ := net.SplitHostPort(r.RemoteAddr)
 		_, _ = io.WriteString(w, source)
@@ -37,7 +37,7 @@ func mirror(t *testing.T, host string) (addr string) {
 func hostPort(t *testing.T, alloc *cluster.Alloc) string {
 	t.Helper()
 	_, port, err := net.SplitHostPort(alloc.Addr(t, "http"))
-	must(t, err)
+	testenv.Must(t, err)
 	return port
 }
 
@@ -159,8 +159,8 @@ func TestPodsPassAForwardChainThatDropsAndOutliveAFlush(t *testing.T) {
 			wantEqual(t, "the masqueraded source", alloc.Sh(t, "web", fetch(outside)), node.Addr)
 		}
 	}
-	wantContains(t, node.Sh(t, "iptables -S FORWARD"), "-P FORWARD DROP")
-	wantContains(t, node.AgentLog(t), "repaired bridge")
+	testenv.WantContains(t, node.Sh(t, "iptables -S FORWARD"), "-P FORWARD DROP")
+	testenv.WantContains(t, node.AgentLog(t), "repaired bridge")
 }
 
 func TestUnusableSubnetIsExplained(t *testing.T) {
@@ -224,7 +224,7 @@ func TestStaticPortAnswersFromTheNewPodAfterTheOldWasKilled(t *testing.T) {
 			return err
 		})
 		node.StartAgent(t)
-		wantContains(t, node.Sh(t, "nft list table inet podns_podns0"), "8080")
+		testenv.WantContains(t, node.Sh(t, "nft list table inet podns_podns0"), "8080")
 
 		serve(t, node, webOn(mode, static)).Job.Stop(t)
 	}

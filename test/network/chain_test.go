@@ -30,14 +30,14 @@ func TestChainActsOnUneditedJobs(t *testing.T) {
 		group := web(mode)
 		group.Tasks[0].Script = "sysctl net.core.somaxconn; " + group.Tasks[0].Script
 		alloc := serve(t, node, group)
-		wantContains(t, alloc.WaitLog(t, "web", "somaxconn"), "= 1024\n")
+		testenv.WantContains(t, alloc.WaitLog(t, "web", "somaxconn"), "= 1024\n")
 
 		if !kernelShapes() {
 			t.Skip("tuning works; this kernel has no tbf queueing discipline, so bandwidth was left out")
 		}
 		peer := alloc.Sh(t, "web", "cat /sys/class/net/eth0/iflink")
 		veth := node.Sh(t, "ip -oneline link | awk -F '[:@ ]+' '$1 == "+peer+" { print $2 }'")
-		wantContains(t, node.Sh(t, "tc qdisc show dev "+veth), "tbf", "rate 100Mbit")
+		testenv.WantContains(t, node.Sh(t, "tc qdisc show dev "+veth), "tbf", "rate 100Mbit")
 	})
 }
 

@@ -50,7 +50,7 @@ func TestEth0KeepsTheDefaultRoute(t *testing.T) {
 	wantInSubnet(t, alloc.Sh(t, "web", "echo $PODNS_IP_net1"), "10.71.0.0/24")
 	wantInSubnet(t, alloc.Sh(t, "web", "echo $PODNS_IP6_net1"), "fd71::/64")
 	for _, outside := range []string{cluster.Outside, cluster.Outside6} {
-		wantContains(t, alloc.Sh(t, "web", "ip route get "+outside), "dev eth0")
+		testenv.WantContains(t, alloc.Sh(t, "web", "ip route get "+outside), "dev eth0")
 	}
 }
 
@@ -109,7 +109,7 @@ func TestServiceAdvertisesThePodsAddress(t *testing.T) {
 		var advertised string
 		testenv.Eventually(t, func() error {
 			instances, _, err := node.Cluster.API.Services().Get(name, nil)
-			must(t, err)
+			testenv.Must(t, err)
 			for _, instance := range instances {
 				if instance.AllocID == alloc.ID {
 					advertised = fmt.Sprintf("%s:%d", instance.Address, instance.Port)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -30,7 +31,7 @@ func TestEachPrivilegeNeedsAGrant(t *testing.T) {
 	} {
 		t.Run(tc.user+tc.config, func(t *testing.T) {
 			group := alone(cluster.Task{User: tc.user, Script: idle, Config: tc.config})
-			wantContains(t, refusal(t, onNode(t).Run(t, group.Job())), `namespaces = ["default"]`, tc.want)
+			testenv.WantContains(t, refusal(t, onNode(t).Run(t, group.Job())), `namespaces = ["default"]`, tc.want)
 		})
 	}
 }
@@ -43,7 +44,7 @@ func TestNoGrantSetsASysctlOfTheHost(t *testing.T) {
 		"not the name of a sysctl":  "network_mode = \"pod\"\n" + `sysctl = { "net.core./../../vm/podns_test" = "1" }`,
 	} {
 		t.Run(want, func(t *testing.T) {
-			wantContains(t, refusal(t, runTrusted(t, onNode(t), alone(cluster.Task{Script: idle, Config: config}))), want)
+			testenv.WantContains(t, refusal(t, runTrusted(t, onNode(t), alone(cluster.Task{Script: idle, Config: config}))), want)
 		})
 	}
 }
@@ -61,7 +62,7 @@ func TestForgedMetaGainsNothing(t *testing.T) {
 		NOMAD_META_podns_catalog   = "billing"
 		NOMAD_META_podns_upstreams = "db.vault:5432"
 	}`})
-	wantContains(t, refusal(t, node.Run(t, forged.Job())), `namespaces = ["default"]`, "trace = true",
+	testenv.WantContains(t, refusal(t, node.Run(t, forged.Job())), `namespaces = ["default"]`, "trace = true",
 		`networks = ["lan"]`, `sysctls = ["net.core.somaxconn"]`, `lookups = ["billing", "vault"]`)
 
 	a := attempts{"ls /alloc": "data logs tmp", "ls /local": ""}
@@ -71,13 +72,13 @@ func TestForgedMetaGainsNothing(t *testing.T) {
 	late := alone(cluster.Task{Script: idle, HCL: `env { NOMAD_META_podns_trace = "true" }`})
 	late.Meta = map[string]string{"podns_share": "all"}
 	late.Tasks = append(late.Tasks, cluster.Task{Name: "first", Script: idle, HCL: "lifecycle {\nhook = \"prestart\"\nsidecar = true\n}"})
-	wantContains(t, refusal(t, runTrusted(t, node, late)), "tasks disagree on podns_trace")
+	testenv.WantContains(t, refusal(t, runTrusted(t, node, late)), "tasks disagree on podns_trace")
 }
 
 func TestWallAdmitsNoTaskThatCouldReadThroughIt(t *testing.T) {
 	group := alone(cluster.Task{Script: idle, Config: `cap_add = ["sys_admin"]`})
 	group.Meta = map[string]string{"podns_share": "pid"}
-	wantContains(t, refusal(t, onNode(t).Run(t, group.Job())), "could read through the wall")
+	testenv.WantContains(t, refusal(t, onNode(t).Run(t, group.Job())), "could read through the wall")
 }
 
 func TestNewlinesAddNoLine(t *testing.T) {
@@ -98,7 +99,7 @@ func TestNewlinesAddNoLine(t *testing.T) {
 		t.Run(tc.want, func(t *testing.T) {
 			group := alone(cluster.Task{Script: idle, Config: tc.config, HCL: tc.task})
 			group.HCL = tc.group
-			wantContains(t, refusal(t, onNode(t).Run(t, group.Job())), tc.want)
+			testenv.WantContains(t, refusal(t, onNode(t).Run(t, group.Job())), tc.want)
 		})
 	}
 
@@ -146,7 +147,7 @@ func TestListsWorkUpToTheirLimitsAndNoFurther(t *testing.T) {
 				return node.Run(t, alone(cluster.Task{Script: a.script(), Config: tc.key + " = " + list(count, tc.format)}).Job())
 			}
 			a.check(t, run(tc.limit))
-			wantContains(t, refusal(t, run(tc.limit+1)), "more than", fmt.Sprint(tc.limit))
+			testenv.WantContains(t, refusal(t, run(tc.limit+1)), "more than", fmt.Sprint(tc.limit))
 		})
 	}
 }

@@ -112,7 +112,7 @@ func TestLinksInARootLeadNowhereOnTheHost(t *testing.T) {
 	alloc.Sh(t, "main", "test ! -L /planted; test ! -L /etc/group")
 
 	// The host's file would have this user.
-	wantContains(t, refusal(t, node.Run(t, alone(cluster.Task{User: "host", Script: idle, Config: config}).Job())), "not in the image")
+	testenv.WantContains(t, refusal(t, node.Run(t, alone(cluster.Task{User: "host", Script: idle, Config: config}).Job())), "not in the image")
 }
 
 // podns removes a link that an image has at /etc/hosts, to mount its own file there.
@@ -166,7 +166,7 @@ type gate struct {
 func newGate(t *testing.T, node *cluster.Node, registry *images.Registry) *gate {
 	t.Helper()
 	var listener net.Listener
-	must(t, netns.Do(node.NetNS(), func() (err error) {
+	testenv.Must(t, netns.Do(node.NetNS(), func() (err error) {
 		listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
@@ -221,7 +221,7 @@ func TestLogsAreReadOnlyByAnyName(t *testing.T) {
 		}`, images.Serve(t, node).Push(t, "astray:1", astray))}).Job()))
 
 	whole := alone(cluster.Task{Script: idle, Config: `volumes = ["..:/all"]`})
-	wantContains(t, refusal(t, node.Run(t, whole.Job())), "host_paths")
+	testenv.WantContains(t, refusal(t, node.Run(t, whole.Job())), "host_paths")
 }
 
 func TestHostPathGrantCoversNothingElse(t *testing.T) {
@@ -234,5 +234,5 @@ func TestHostPathGrantCoversNothingElse(t *testing.T) {
 	got := refusal(t, runTrusted(t, node, alone(cluster.Task{Script: idle, Config: `volumes = [
 		"/opt/granted/link:/a", "/opt/granted/../cni:/b", "/opt/granted-not:/c", "/opt/shown:/d", "../../../plugins:/e",
 	]`})))
-	wantContains(t, got, fmt.Sprintf(`host_paths = [%q, "/opt/cni", "/opt/granted-not", %q, "/opt/shown"]`, host, cluster.PluginDir))
+	testenv.WantContains(t, got, fmt.Sprintf(`host_paths = [%q, "/opt/cni", "/opt/granted-not", %q, "/opt/shown"]`, host, cluster.PluginDir))
 }

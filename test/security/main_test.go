@@ -13,6 +13,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -49,7 +50,7 @@ func sharedNode(t *testing.T) *cluster.Node {
 func runTrusted(t *testing.T, node *cluster.Node, group cluster.Group) *cluster.Alloc {
 	t.Helper()
 	_, err := node.Cluster.API.Namespaces().Register(&api.Namespace{Name: trusted}, nil)
-	must(t, err)
+	testenv.Must(t, err)
 	job := node.Parse(t, group.Job())
 	job.Namespace = new(trusted)
 	return node.Cluster.Submit(t, job).Allocs(t, 1)[0]
@@ -81,7 +82,7 @@ func refusal(t *testing.T, alloc *cluster.Alloc) string {
 
 func restart(t *testing.T, alloc *cluster.Alloc) {
 	t.Helper()
-	must(t, alloc.Node.Cluster.API.Allocations().Restart(alloc.Info(t), "main", &api.QueryOptions{Namespace: alloc.Job.Namespace}))
+	testenv.Must(t, alloc.Node.Cluster.API.Allocations().Restart(alloc.Info(t), "main", &api.QueryOptions{Namespace: alloc.Job.Namespace}))
 }
 
 // attempts maps shell commands to how their output must end, which for a command
@@ -116,21 +117,5 @@ func (a attempts) check(t *testing.T, alloc *cluster.Alloc) {
 		if want := a[command]; !strings.HasSuffix(lines[i], want) || want == "" && lines[i] != "" {
 			t.Errorf("%s: got %q, want %q", command, lines[i], want)
 		}
-	}
-}
-
-func wantContains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("no %q in:\n%.2000s", part, text)
-		}
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -118,7 +119,7 @@ func TestImageCannotStandInForTheStage(t *testing.T) {
 		t.Run(tc.name, func(t *testing.T) {
 			t.Parallel()
 			alloc := node.Run(t, alone(cluster.Task{Config: config, HCL: template}).Job())
-			wantContains(t, refusal(t, alloc), tc.want)
+			testenv.WantContains(t, refusal(t, alloc), tc.want)
 			if got := alloc.Stdout("main"); got != "" {
 				t.Errorf("the impostor ran, and printed %q", got)
 			}
@@ -172,7 +173,7 @@ func TestJobsEnvironmentReachesNoHelper(t *testing.T) {
 			t.Errorf("%q has the job's environment", command)
 		}
 	}
-	wantContains(t, strings.Join(names, ""), "podns\n", "podns-shim\n", "podns-pause\n", "podns-init\n")
+	testenv.WantContains(t, strings.Join(names, ""), "podns\n", "podns-shim\n", "podns-pause\n", "podns-init\n")
 	if spied := node.Sh(t, "cat /run/spied"); !strings.Contains(spied, "CNI_COMMAND=ADD") || strings.Contains(spied, "from-the-job") {
 		t.Errorf("a CNI plugin was given:\n%s", spied)
 	}

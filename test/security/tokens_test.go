@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -63,7 +64,7 @@ func TestTokensAreWrittenNowhere(t *testing.T) {
 			refusal(t, alloc)
 		}
 		events, err := json.Marshal(alloc.Info(t).TaskStates)
-		must(t, err)
+		testenv.Must(t, err)
 		places[fmt.Sprint("the events of job ", i)] = string(events)
 		readAll(t, alloc.Path("alloc"), places)
 	}
@@ -71,7 +72,7 @@ func TestTokensAreWrittenNowhere(t *testing.T) {
 	places["a command line"] = fmt.Sprint(node.Processes(t))
 	readAll(t, node.Path("/run/podns"), places)
 	readAll(t, node.Path(cluster.DataDir), places)
-	wantContains(t, places[node.Path("/run/podns/pods/"+running.ID+"/containers/main/state.json")], running.ID)
+	testenv.WantContains(t, places[node.Path("/run/podns/pods/"+running.ID+"/containers/main/state.json")], running.ID)
 
 	header, _, _ := strings.Cut(identity, ".") // which all of the cluster's identities share
 	for name, secret := range map[string]string{
@@ -90,7 +91,7 @@ func TestTokensAreWrittenNowhere(t *testing.T) {
 // readAll adds the regular files beneath dir, by path.
 func readAll(t *testing.T, dir string, files map[string]string) {
 	t.Helper()
-	must(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+	testenv.Must(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		// Failed tasks are still being removed, and pinned namespaces cannot be read.
 		if err == nil && entry.Type().IsRegular() {
 			content, _ := os.ReadFile(path)
@@ -108,6 +109,6 @@ func TestOtherUsersOfTheNodeCannotEnterAPodsState(t *testing.T) {
 	alloc := node.Run(t, alone(cluster.Task{Script: idle, Config: fmt.Sprintf("image = %q", image)}).Job()).WaitRunning(t)
 	for _, path := range []string{"/run/podns/pods/" + alloc.ID + "/shm", cluster.DataDir + "/pods/" + alloc.ID + "/tasks/main/upper"} {
 		got := node.Sh(t, fmt.Sprintf("test -d %[1]s; setpriv --reuid nobody --regid nogroup --clear-groups ls %[1]s 2>&1 || true", path))
-		wantContains(t, got, denied)
+		testenv.WantContains(t, got, denied)
 	}
 }

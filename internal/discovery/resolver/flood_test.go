@@ -13,6 +13,7 @@ import (
 	"github.com/miekg/dns"
 
 	"podns/internal/discovery/catalog"
+	"podns/internal/testenv"
 )
 
 // A stall is a catalog and another server, which hold each query until release is
@@ -46,34 +47,27 @@ func (s stall) forwarder() Forwarder {
 	}
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func TestFloodIsBoundedAndSparesCachedNames(t *testing.T) {
 	s := stall{make(chan struct{}), make(chan struct{})}
 	r, err := New("service.nomad", s)
-	must(t, err)
+	testenv.Must(t, err)
 	server, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	must(t, err)
+	testenv.Must(t, err)
 	var serving sync.WaitGroup
 	serving.Go(func() { r.ServeUDP(t.Context(), server, s.forwarder()) })
 	t.Cleanup(serving.Wait)
 	defer close(s.release)
 
 	client, err := dns.Dial("udp4", server.LocalAddr().String())
-	must(t, err)
+	testenv.Must(t, err)
 	defer client.Close()
-	must(t, client.SetDeadline(time.Now().Add(time.Minute)))
-	send := func(name string) { must(t, client.WriteMsg(new(dns.Msg).SetQuestion(name, dns.TypeA))) }
+	testenv.Must(t, client.SetDeadline(time.Now().Add(time.Minute)))
+	send := func(name string) { testenv.Must(t, client.WriteMsg(new(dns.Msg).SetQuestion(name, dns.TypeA))) }
 	wantReply := func(name string, rcode int) {
 		t.Helper()
 		send(name)
 		reply, err := client.ReadMsg()
-		must(t, err)
+		testenv.Must(t, err)
 		if reply.Question[0].Name != name || reply.Rcode != rcode {
 			t.Fatalf("%s: want %s, got\n%v", name, dns.RcodeToString[rcode], reply)
 		}
@@ -116,7 +110,7 @@ func (l *pipeListener) Close() error {
 func TestSilentConnectionsAreBoundedAndExpire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, err := New("service.nomad", stall{})
-		must(t, err)
+		testenv.Must(t, err)
 		listener := new(pipeListener)
 		go r.ServeTCP(t.Context(), listener, Forwarder{})
 		for round := range int64(2) {
