@@ -183,7 +183,7 @@ func (m *Manager) Recover(podID, name, id string) (*Task, error) {
 	}
 	defer p.unlock()
 	t := p.tasks[key(name)]
-	if t == nil || t.id != id {
+	if t == nil || t.id != id || t.unwanted {
 		return nil, fmt.Errorf("task %q is gone", id)
 	}
 	t.claimed = true
