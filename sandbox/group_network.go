@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -128,14 +129,25 @@ func (m *Manager) DestroyNetwork(id string) error {
 }
 
 // networkInUse also goes by eth0, for the sake of other drivers' tasks: when an
-// allocation really ends, Nomad unplugs it first.
+// allocation really ends, Nomad unplugs it first. Before any task has come, eth0 may be
+// what an interrupted ADD left.
 func (p *pod) networkInUse() bool {
 	for _, t := range p.tasks {
 		if t.claimed && t.checkRunning() == nil {
 			return true
 		}
 	}
-	return p.wired() && netns.Do(p.net(), checkCarrier) == nil
+	return netns.Do(p.net(), checkCarrier) == nil && (p.wired() || inhabited(p.net()))
+}
+
+// inhabited reports whether any process is in the network namespace at path.
+func inhabited(path string) bool {
+	inode, err := netns.Inode(path)
+	pids, _ := list("/proc")
+	return err == nil && slices.ContainsFunc(pids, func(pid string) bool {
+		other, err := netns.Inode(filepath.Join("/proc", pid, "ns", "net"))
+		return err == nil && other == inode
+	})
 }
 
 func checkCarrier() error {

@@ -59,7 +59,11 @@ func TestFailedCheckWithCreateNetworkDisturbsNothing(t *testing.T) {
 	}
 	mixed := n.Run(t, group.Job())
 	mixed.WaitHTTP(t, "http", "/")
-	check := n.untouched(t, alloc, mixed)
+	// And here none has started yet.
+	group.Tasks[0] = gated("never", "true")
+	early := n.Run(t, group.Job()).WaitRunning(t, "web")
+	early.WaitHTTP(t, "http", "/")
+	check := n.untouched(t, alloc, mixed, early)
 
 	conn, err := net.Dial("tcp", alloc.Addr(t, "http"))
 	must(t, err)
@@ -67,7 +71,7 @@ func TestFailedCheckWithCreateNetworkDisturbsNothing(t *testing.T) {
 	_, err = io.WriteString(conn, "GET / HTTP/1.0\r\n")
 	must(t, err)
 
-	n.failCheck(t, alloc, mixed)
+	n.failCheck(t, alloc, mixed, early)
 	check(t)
 	_, err = io.WriteString(conn, "\r\n")
 	must(t, err)
@@ -79,7 +83,7 @@ func TestFailedCheckWithCreateNetworkDisturbsNothing(t *testing.T) {
 	n.Cluster.Nomad(t, "alloc", "restart", "-task", "web", alloc.ID)
 	alloc.WaitRestarted(t, "web", 1)
 	alloc.WaitHTTP(t, "http", "/")
-	n.stop(t, alloc, mixed)
+	n.stop(t, alloc, mixed, early)
 }
 
 func TestFailedCheckWithoutCreateNetworkMovesThePodWhole(t *testing.T) {
