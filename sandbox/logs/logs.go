@@ -34,7 +34,8 @@ type Limits struct {
 	FileSize int64 `json:"file_size"`
 }
 
-// logmonPatience is how long logmon may take to open its FIFO, or to read the end of the output.
+// logmonPatience is how long logmon may take to open its FIFO, or to read the start or
+// the end of the output.
 const logmonPatience = 5 * time.Second
 
 // floodBuffer is the most that is read at once.
@@ -49,7 +50,9 @@ type Stream struct {
 
 	dir     *os.File
 	fifo    atomic.Pointer[os.File] // nil unless logmon is listening
-	files   *rotator                // nil while it is
+	heard   bool                    // it has been seen to read
+	files   *rotator                // nil while it is listening
+	vacant  bool                    // the FIFO has lost its reader, so the next is a new logmon
 	failing bool
 }
 
@@ -70,13 +73,15 @@ func Copy(spec Spec, source *os.File, warn func(string)) (*Stream, error) {
 // logmon must see before the task restarts.
 func (s *Stream) Finish() {
 	s.source.Finish()
-	select {
-	case <-s.done:
-	case <-time.After(logmonPatience):
-		if fifo := s.fifo.Load(); fifo != nil {
-			_ = fifo.SetWriteDeadline(time.Now())
+	for {
+		select {
+		case <-s.done:
+			return
+		case <-time.After(logmonPatience):
+			if fifo := s.fifo.Load(); fifo != nil {
+				_ = fifo.SetWriteDeadline(time.Now())
+			}
 		}
-		<-s.done
 	}
 }
 
@@ -91,7 +96,7 @@ func (s *Stream) run() {
 
 	if s.spec.FIFO == "" {
 		s.files = newRotator(s.dir, s.spec.Prefix, s.spec.Limits)
-	} else if err := s.openFIFO(); err != nil {
+	} else if err := retryOn(unix.ENXIO, s.openFIFO); err != nil { // logmon opens its end in the background
 		s.replaceLogmon(err)
 	}
 	// Most tasks say little. Only one that fills the buffer gets a larger one, and
@@ -115,32 +120,45 @@ func (s *Stream) run() {
 	}
 }
 
-// openFIFO waits for logmon, which opens its end in the background. A blocking
-// open would hang for good if logmon were gone.
-func (s *Stream) openFIFO() error {
+// retryOn repeats try while it fails with passing, for as long as logmon may take.
+func retryOn(passing error, try func() error) error {
 	deadline := time.Now().Add(logmonPatience)
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		fifo, err := openAs(s.dir, s.spec.FIFO, fs.ModeNamedPipe, unix.O_WRONLY|unix.O_NONBLOCK)
-		if !errors.Is(err, unix.ENXIO) || time.Now().After(deadline) {
-			s.fifo.Store(fifo)
+		if err := try(); !errors.Is(err, passing) || time.Now().After(deadline) {
 			return err
 		}
 		time.Sleep(pause)
 	}
 }
 
+// openFIFO fails with ENXIO if nobody reads. A blocking open would hang for good if
+// logmon were gone.
+func (s *Stream) openFIFO() error {
+	fifo, err := openAs(s.dir, s.spec.FIFO, fs.ModeNamedPipe, unix.O_WRONLY|unix.O_NONBLOCK)
+	s.fifo.Store(fifo)
+	s.heard = false
+	return err
+}
+
 func (s *Stream) replaceLogmon(cause error) {
-	s.warn(fmt.Sprintf("Nomad's logmon is not reading (%v): podns writes %sN itself until the task restarts", cause, s.spec.Prefix))
+	s.warn(fmt.Sprintf("Nomad's logmon is not reading (%v): podns writes %sN in its place", cause, s.spec.Prefix))
 	s.files = newRotator(s.dir, s.spec.Prefix, s.spec.Limits)
+	s.vacant = errors.Is(cause, unix.ENXIO) || errors.Is(cause, unix.EPIPE)
 }
 
 func (s *Stream) write(p []byte) {
+	// A new logmon keeps the file that was the newest when it started. Passed over until
+	// the task restarts, it would then write to one that is old or deleted.
+	if s.vacant && s.openFIFO() == nil {
+		s.files.Close()
+		s.files, s.vacant = nil, false
+	}
 	if fifo := s.fifo.Load(); fifo != nil {
-		n, err := fifo.Write(p)
+		n, err := s.feedLogmon(fifo, p)
 		if err == nil {
 			return
 		}
-		p = p[n:]
+		p = append(takeBack(fifo), p[n:]...)
 		s.fifo.Store(nil)
 		fifo.Close()
 		s.replaceLogmon(err)
@@ -150,4 +168,36 @@ func (s *Stream) write(p []byte) {
 		s.warn(fmt.Sprintf("Output is being dropped until its log can be written again: %v", err))
 	}
 	s.failing = err != nil
+}
+
+var errUnread = errors.New("it has stopped copying")
+
+// feedLogmon sees the first output read. Once an earlier writer has closed the FIFO,
+// logmon keeps it open and reads no more, unless Nomad has prepared another start since.
+func (s *Stream) feedLogmon(fifo *os.File, p []byte) (int, error) {
+	n, err := fifo.Write(p)
+	if err != nil || s.heard {
+		return n, err
+	}
+	s.heard = true
+	return n, retryOn(errUnread, func() error {
+		unread, err := unix.IoctlGetUint32(int(fifo.Fd()), unix.TIOCINQ)
+		if unread > 0 {
+			return errUnread
+		}
+		return err
+	})
+}
+
+// takeBack returns what logmon has left in its FIFO.
+func takeBack(fifo *os.File) []byte {
+	file, err := nofollow.Reopen(fifo, fs.ModeNamedPipe, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return nil
+	}
+	left := drain.NewReader(file)
+	defer left.Close()
+	left.Finish()
+	unread, _ := io.ReadAll(left)
+	return unread
 }

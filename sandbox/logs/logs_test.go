@@ -148,8 +148,7 @@ func TestLinkedDirectoryIsRefused(t *testing.T) {
 }
 
 func TestOutputGoesToFilesOnceLogmonDies(t *testing.T) {
-	spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
-	must(t, unix.Mkfifo(filepath.Join(spec.Dir, spec.FIFO), 0o600))
+	spec, _ := withFIFO(t)
 	o := open(t, spec)
 	o.print(t, "first\n")
 
@@ -167,6 +166,83 @@ func TestOutputGoesToFilesOnceLogmonDies(t *testing.T) {
 	}
 	if warning := <-o.warnings; !strings.Contains(warning, "logmon is not reading") {
 		t.Errorf("warning: %q", warning)
+	}
+}
+
+// withFIFO returns a spec for logmon, and a way to open the FIFO as that does.
+func withFIFO(t *testing.T) (Spec, func() *os.File) {
+	t.Helper()
+	spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
+	path := filepath.Join(spec.Dir, spec.FIFO)
+	must(t, unix.Mkfifo(path, 0o600))
+	return spec, func() *os.File {
+		logmon, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+		must(t, err)
+		t.Cleanup(func() { logmon.Close() })
+		return logmon
+	}
+}
+
+func TestOutputGoesToFilesIfLogmonHasStoppedCopying(t *testing.T) {
+	spec, listen := withFIFO(t)
+	listen()
+	o := open(t, spec)
+	o.print(t, "first\n")
+	o.print(t, "second\n")
+	o.stream.Finish()
+	if got := files(t, spec.Dir); !slices.Equal(got, []string{"first\nsecond\n"}) {
+		t.Errorf("the files hold %q", got)
+	}
+}
+
+func TestOutputReturnsToANewLogmon(t *testing.T) {
+	spec, listen := withFIFO(t)
+	first := listen()
+	o := open(t, spec)
+	o.print(t, "read\n")
+	testenv.Eventually(t, func() error {
+		_, err := first.Read(make([]byte, 100))
+		return err
+	})
+	first.Close()
+	o.print(t, "between\n")
+	testenv.Eventually(t, func() error {
+		if got := files(t, spec.Dir); !slices.Equal(got, []string{"between\n"}) {
+			return fmt.Errorf("the files hold %q", got)
+		}
+		return nil
+	})
+
+	second := listen()
+	o.print(t, "after\n")
+	go o.stream.Finish()
+	var got []byte
+	testenv.Eventually(t, func() error {
+		more, err := io.ReadAll(second) // which ends at once while there is no writer
+		must(t, err)
+		if got = append(got, more...); string(got) != "after\n" {
+			return fmt.Errorf("the new logmon read %q", got)
+		}
+		return nil
+	})
+}
+
+func TestUnwritableDirectoryCostsNoOlderLog(t *testing.T) {
+	testenv.Root(t)
+	dir := t.TempDir()
+	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
+	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	must(t, os.WriteFile(filepath.Join(dir, prefix+"0"), []byte("before\n"), 0o644))
+	must(t, unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+
+	o := open(t, Spec{Dir: dir, Limits: Limits{Files: 10, FileSize: 100}})
+	o.print(t, "dropped\n")
+	<-o.warnings
+	must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, ""))
+	o.print(t, "after\n")
+	o.stream.Finish()
+	if got := strings.Join(files(t, dir), ""); got != "before\nafter\n" {
+		t.Errorf("the log is %q", got)
 	}
 }
 

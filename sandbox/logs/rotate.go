@@ -88,7 +88,8 @@ func (r *rotator) open() error {
 			r.purge()
 			return nil
 		}
-		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		// No other name would do better, and a higher index would purge older files.
+		if unix.Fstatat(int(r.dir.Fd()), r.name(r.index), new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW) != nil {
 			break
 		}
 		r.index++

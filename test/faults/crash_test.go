@@ -158,3 +158,20 @@ func (n *node) holds(t *testing.T) []string {
 	must(t, err)
 	return holds
 }
+
+// Nomad repeats an interrupted start without a word to logmon, which stopped copying
+// when the first instance was ended.
+func TestTaskKeepsItsLogAfterAnInterruptedStart(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, cluster.NodeConfig{Failpoints: true})
+	n.Sh(t, "mkdir -p "+failpoint.ArmedDir+"; touch "+failpoint.ArmedDir+"/task.running")
+	const script = "until [ -e /local/go ]; do sleep 0.05; done; seq 100000; exec " + sideCommand
+	alloc := n.Run(t, cluster.Group{HCL: restarts, Tasks: []cluster.Task{{Name: "main", Script: script}}}.Job()).WaitRunning(t)
+	alloc.WaitEvent(t, "main", api.TaskDriverMessage, "interrupted")
+
+	must(t, os.WriteFile(alloc.Path("main/local/go"), nil, 0o644))
+	if lines := strings.Count(alloc.WaitLog(t, "main", "100000\n"), "\n"); lines != 100000 {
+		t.Errorf("the log has %d lines", lines)
+	}
+	n.stop(t, alloc)
+}
