@@ -100,7 +100,8 @@ func (c *collector) collect(id string, wait time.Duration) {
 	}
 	p, err := c.m.lock(id)
 	if err != nil {
-		c.m.Log.Error("load pod", "pod", id, "error", err)
+		c.m.Log.Error("load pod; will try again", "pod", id, "error", err)
+		c.retry(id, max(wait, time.Second))
 		return
 	}
 	defer p.unlock()

@@ -1,12 +1,16 @@
 package sandbox_test
 
 import (
+	"errors"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"podns/internal/testenv"
 	"podns/sandbox"
 )
 
@@ -30,4 +34,22 @@ func TestTaskWhoseRemovalIsPendingIsNotRecovered(t *testing.T) {
 	}
 	mended.Store(true)
 	b.waitNoPods()
+}
+
+func TestRecordThatCannotBeReadJustNowEndsNothing(t *testing.T) {
+	b := newBed(t)
+	b.sleeper("unread")
+	record := filepath.Join(b.Run, "pods/unread/tasks/main.json")
+	b.reopen(func(*sandbox.Options) {
+		testenv.Must(t, os.Rename(record, record+".aside"))
+		testenv.Must(t, os.Symlink("/proc/self/mem", record)) // reads fail with EIO
+	})
+	if _, err := b.Recover("unread", "main", "unread/main"); !errors.Is(err, unix.EIO) {
+		t.Fatalf("got %v, want EIO", err)
+	}
+	testenv.Must(t, os.Rename(record+".aside", record))
+	task, err := b.Recover("unread", "main", "unread/main")
+	testenv.Must(t, err)
+	testenv.Must(t, task.Signal(0))
+	testenv.Must(t, task.Destroy())
 }

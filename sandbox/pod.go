@@ -82,7 +82,7 @@ func (p *pod) load() error {
 		return nil
 	}
 	record, err := p.readRecord()
-	if errors.Is(err, errNewer) {
+	if undecided(err) {
 		return err
 	} else if err != nil {
 		p.m.Log.Warn("removing pod", "pod", p.id, "reason", err)
@@ -95,7 +95,7 @@ func (p *pod) load() error {
 	tasks, damage := map[string]*Task{}, map[string]error{}
 	for _, key := range keys {
 		t := newTask(p, key)
-		if t.record, damage[key] = p.readTaskRecord(key); errors.Is(damage[key], errNewer) {
+		if t.record, damage[key] = p.readTaskRecord(key); undecided(damage[key]) {
 			return damage[key]
 		}
 		t.id, tasks[key] = t.record.ID, t

@@ -7,9 +7,12 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"podns/cni"
 	"podns/internal/atomicfile"
@@ -94,6 +97,11 @@ const recordName = "pod.json"
 
 // errNewer protects what a later release wrote from being taken for damage.
 var errNewer = errors.New("written by a newer podns: upgrade, or stop the allocation with the version that started it")
+
+// undecided reports whether a failure to read a record leaves open that it is whole.
+func undecided(err error) bool {
+	return slices.ContainsFunc([]error{errNewer, unix.EIO, unix.EMFILE, unix.ENFILE, unix.ENOMEM}, func(cause error) bool { return errors.Is(err, cause) })
+}
 
 func (d podDirs) writeRecord(r *Record) error {
 	if err := atomicfile.WriteJSONForBoot(filepath.Join(d.data, recordName), r); err != nil {
