@@ -159,6 +159,11 @@ func (r *run) logs(b *testing.B) {
 				_, err := fmt.Sscan(alloc.Stderr("flood"), &began, &ended)
 				return err == nil
 			})
+			// Dropped output would look fast. In files of 10 MiB, all of it reaches this one.
+			poll(b, 1, "the whole log", func() bool {
+				_, err := os.Stat(alloc.Path(fmt.Sprint("alloc/logs/flood.stdout.", megabytes*1_000_000/(10<<20))))
+				return err == nil
+			})
 			r.results.add(logThroughput, i, megabytes/(ended-began))
 			rig.rest(b, alloc.Job)
 		}
