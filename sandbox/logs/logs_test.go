@@ -19,13 +19,6 @@ import (
 
 const prefix = "web.stdout."
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // output is a task's end of a stream.
 type output struct {
 	*os.File
@@ -36,26 +29,26 @@ type output struct {
 func open(t *testing.T, spec Spec) *output {
 	t.Helper()
 	source, sink, err := os.Pipe()
-	must(t, err)
+	testenv.Must(t, err)
 	t.Cleanup(func() { sink.Close() })
 	o := &output{File: sink, warnings: make(chan string, 100)}
 	spec.Prefix = prefix
 	o.stream, err = Copy(spec, source, func(message string) { o.warnings <- message })
-	must(t, err)
+	testenv.Must(t, err)
 	return o
 }
 
 func (o *output) print(t *testing.T, text string) {
 	t.Helper()
 	_, err := o.WriteString(text)
-	must(t, err)
+	testenv.Must(t, err)
 }
 
 // files returns the regular log files, oldest first.
 func files(t *testing.T, dir string) (contents []string) {
 	t.Helper()
 	entries, err := os.ReadDir(dir)
-	must(t, err)
+	testenv.Must(t, err)
 	entries = slices.DeleteFunc(entries, func(e os.DirEntry) bool { return !e.Type().IsRegular() || !strings.HasPrefix(e.Name(), prefix) })
 	index := func(e os.DirEntry) int {
 		n, _ := strconv.Atoi(strings.TrimPrefix(e.Name(), prefix))
@@ -64,7 +57,7 @@ func files(t *testing.T, dir string) (contents []string) {
 	slices.SortFunc(entries, func(a, b os.DirEntry) int { return index(a) - index(b) })
 	for _, entry := range entries {
 		content, err := os.ReadFile(filepath.Join(dir, entry.Name()))
-		must(t, err)
+		testenv.Must(t, err)
 		contents = append(contents, string(content))
 	}
 	return contents
@@ -118,9 +111,9 @@ func TestPlantedFilesArePassedOver(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
 			victim := filepath.Join(t.TempDir(), "victim")
-			must(t, os.WriteFile(victim, nil, 0o600))
-			must(t, plant(victim, filepath.Join(spec.Dir, prefix+"0")))
-			must(t, os.Symlink(victim, filepath.Join(spec.Dir, spec.FIFO)))
+			testenv.Must(t, os.WriteFile(victim, nil, 0o600))
+			testenv.Must(t, plant(victim, filepath.Join(spec.Dir, prefix+"0")))
+			testenv.Must(t, os.Symlink(victim, filepath.Join(spec.Dir, spec.FIFO)))
 
 			o := open(t, spec)
 			o.print(t, "hello\n")
@@ -138,9 +131,9 @@ func TestPlantedFilesArePassedOver(t *testing.T) {
 
 func TestLinkedDirectoryIsRefused(t *testing.T) {
 	link := filepath.Join(t.TempDir(), "logs")
-	must(t, os.Symlink(t.TempDir(), link))
+	testenv.Must(t, os.Symlink(t.TempDir(), link))
 	source, sink, err := os.Pipe()
-	must(t, err)
+	testenv.Must(t, err)
 	defer sink.Close()
 	if _, err := Copy(Spec{Dir: link}, source, nil); err == nil || !strings.Contains(err.Error(), "symbolic link") {
 		t.Fatalf("got %v", err)
@@ -153,10 +146,10 @@ func TestOutputGoesToFilesOnceLogmonDies(t *testing.T) {
 	o.print(t, "first\n")
 
 	logmon, err := os.Open(filepath.Join(spec.Dir, spec.FIFO)) // late, as logmon may be
-	must(t, err)
+	testenv.Must(t, err)
 	got := make([]byte, len("first\n"))
 	_, err = io.ReadFull(logmon, got)
-	must(t, err)
+	testenv.Must(t, err)
 	logmon.Close()
 
 	o.print(t, "second\n")
@@ -174,10 +167,10 @@ func withFIFO(t *testing.T) (Spec, func() *os.File) {
 	t.Helper()
 	spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
 	path := filepath.Join(spec.Dir, spec.FIFO)
-	must(t, unix.Mkfifo(path, 0o600))
+	testenv.Must(t, unix.Mkfifo(path, 0o600))
 	return spec, func() *os.File {
 		logmon, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-		must(t, err)
+		testenv.Must(t, err)
 		t.Cleanup(func() { logmon.Close() })
 		return logmon
 	}
@@ -219,7 +212,7 @@ func TestOutputReturnsToANewLogmon(t *testing.T) {
 	var got []byte
 	testenv.Eventually(t, func() error {
 		more, err := io.ReadAll(second) // which ends at once while there is no writer
-		must(t, err)
+		testenv.Must(t, err)
 		if got = append(got, more...); string(got) != "after\n" {
 			return fmt.Errorf("the new logmon read %q", got)
 		}
@@ -230,15 +223,15 @@ func TestOutputReturnsToANewLogmon(t *testing.T) {
 func TestUnwritableDirectoryCostsNoOlderLog(t *testing.T) {
 	testenv.Root(t)
 	dir := t.TempDir()
-	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
-	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	must(t, os.WriteFile(filepath.Join(dir, prefix+"0"), []byte("before\n"), 0o644))
-	must(t, unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	testenv.Must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
+	t.Cleanup(func() { testenv.Must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	testenv.Must(t, os.WriteFile(filepath.Join(dir, prefix+"0"), []byte("before\n"), 0o644))
+	testenv.Must(t, unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 
 	o := open(t, Spec{Dir: dir, Limits: Limits{Files: 10, FileSize: 100}})
 	o.print(t, "dropped\n")
 	<-o.warnings
-	must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, ""))
+	testenv.Must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, ""))
 	o.print(t, "after\n")
 	o.stream.Finish()
 	if got := strings.Join(files(t, dir), ""); got != "before\nafter\n" {
@@ -249,15 +242,15 @@ func TestUnwritableDirectoryCostsNoOlderLog(t *testing.T) {
 func TestFullDiskDropsOutputUntilThereIsRoom(t *testing.T) {
 	testenv.Root(t)
 	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 10, FileSize: 10 << 20}}
-	must(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", 0, "size=64k"))
-	t.Cleanup(func() { must(t, unix.Unmount(spec.Dir, unix.MNT_DETACH)) })
+	testenv.Must(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", 0, "size=64k"))
+	t.Cleanup(func() { testenv.Must(t, unix.Unmount(spec.Dir, unix.MNT_DETACH)) })
 
 	o := open(t, spec)
 	o.print(t, strings.Repeat("flood\n", 1<<18)) // would block for good if nobody read
 	if warning := <-o.warnings; !strings.Contains(warning, "no space left") {
 		t.Errorf("warning: %q", warning)
 	}
-	must(t, unix.Mount("", spec.Dir, "", unix.MS_REMOUNT, "size=4m"))
+	testenv.Must(t, unix.Mount("", spec.Dir, "", unix.MS_REMOUNT, "size=4m"))
 	o.print(t, "after\n")
 	o.stream.Finish()
 	if got := strings.Join(files(t, spec.Dir), ""); !strings.HasSuffix(got, "after\n") || len(o.warnings) > 0 {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -66,15 +67,15 @@ func TestFailedCheckWithCreateNetworkDisturbsNothing(t *testing.T) {
 	check := n.untouched(t, alloc, mixed, early)
 
 	conn, err := net.Dial("tcp", alloc.Addr(t, "http"))
-	must(t, err)
+	testenv.Must(t, err)
 	defer conn.Close()
 	_, err = io.WriteString(conn, "GET / HTTP/1.0\r\n")
-	must(t, err)
+	testenv.Must(t, err)
 
 	n.failCheck(t, alloc, mixed, early)
 	check(t)
 	_, err = io.WriteString(conn, "\r\n")
-	must(t, err)
+	testenv.Must(t, err)
 	if answer, err := io.ReadAll(conn); !strings.HasSuffix(string(answer), "hello\n") {
 		t.Errorf("the open connection gave %q, %v", answer, err)
 	}

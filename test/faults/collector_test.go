@@ -113,7 +113,7 @@ func (n *node) secondAgent(t *testing.T, dataDir, health string) *cluster.Proces
 	agent := n.Start(t, "nomad", "agent", "-config", cluster.ConfigDir+"/agent.hcl", "-config", cluster.ConfigDir+"/client.hcl", "-config", "/etc/second.hcl")
 	testenv.Eventually(t, func() error {
 		nodes, _, err := n.Cluster.API.Nodes().List(nil)
-		must(t, err)
+		testenv.Must(t, err)
 		for _, stub := range nodes {
 			if driver := stub.Drivers["podns"]; stub.Name == n.Name+"-second" && driver != nil {
 				if driver.Healthy == (health == "Healthy") && strings.Contains(driver.HealthDescription, health) {

@@ -55,7 +55,7 @@ func (n *node) learnSteps(t *testing.T, group cluster.Group) (steps []string) {
 	n.Sh(t, "mkdir -p "+failpoint.SeenDir+" "+failpoint.ArmedDir)
 	n.stop(t, n.serve(t, group))
 	seen, err := os.ReadDir(n.Path(failpoint.SeenDir))
-	must(t, err)
+	testenv.Must(t, err)
 	for _, entry := range seen {
 		steps = append(steps, entry.Name())
 	}
@@ -67,7 +67,7 @@ func (n *node) learnSteps(t *testing.T, group cluster.Group) (steps []string) {
 
 func (n *node) crashAt(t *testing.T, step string, group cluster.Group, createNetwork bool) {
 	armed := n.Path(filepath.Join(failpoint.ArmedDir, step))
-	must(t, os.WriteFile(armed, nil, 0o600))
+	testenv.Must(t, os.WriteFile(armed, nil, 0o600))
 	alloc := n.Run(t, group.Job())
 	if refusal := waitServingOrRefused(t, alloc); refusal != "" {
 		// Nomad never repeats CreateNetwork, and places the allocation anew.
@@ -155,7 +155,7 @@ func (n *node) wantNoHolds(t *testing.T) {
 func (n *node) holds(t *testing.T) []string {
 	t.Helper()
 	holds, err := filepath.Glob(n.Path(cluster.DataDir + "/images/holds/[^.]*"))
-	must(t, err)
+	testenv.Must(t, err)
 	return holds
 }
 
@@ -169,7 +169,7 @@ func TestTaskKeepsItsLogAfterAnInterruptedStart(t *testing.T) {
 	alloc := n.Run(t, cluster.Group{HCL: restarts, Tasks: []cluster.Task{{Name: "main", Script: script}}}.Job()).WaitRunning(t)
 	alloc.WaitEvent(t, "main", api.TaskDriverMessage, "interrupted")
 
-	must(t, os.WriteFile(alloc.Path("main/local/go"), nil, 0o644))
+	testenv.Must(t, os.WriteFile(alloc.Path("main/local/go"), nil, 0o644))
 	if lines := strings.Count(alloc.WaitLog(t, "main", "100000\n"), "\n"); lines != 100000 {
 		t.Errorf("the log has %d lines", lines)
 	}

@@ -144,7 +144,7 @@ func TestExitWhileTheDriverIsAwayIsReportedTruly(t *testing.T) {
 		waitManaged(t, alloc)
 		pid := n.PID(t, "/bin/sh -c until")
 		away.leave()
-		must(t, os.WriteFile(alloc.Path("main/local/exit"), nil, 0o644))
+		testenv.Must(t, os.WriteFile(alloc.Path("main/local/exit"), nil, 0o644))
 		n.waitDead(t, pid)
 		away.comeBack()
 
@@ -208,7 +208,7 @@ func TestTasksDoNotInheritTheAgentsOOMScore(t *testing.T) {
 	if session := alloc.Sh(t, "hog", "cat /proc/self/oom_score_adj"); task != "0" || session != "0" {
 		t.Errorf("the task has %s and an exec session %s, want 0", task, session)
 	}
-	must(t, os.WriteFile(alloc.Path("hog/local/go"), nil, 0o644))
+	testenv.Must(t, os.WriteFile(alloc.Path("hog/local/go"), nil, 0o644))
 	alloc.WaitEvent(t, "hog", api.TaskTerminated, "OOM Killed")
 	n.stop(t, alloc)
 }

@@ -35,7 +35,7 @@ func newSlowRegistry(t *testing.T, n *cluster.Node) *slowRegistry {
 	proxy.Transport = registry.Transport
 
 	var listener net.Listener
-	must(t, netns.Do(n.NetNS(), func() (err error) {
+	testenv.Must(t, netns.Do(n.NetNS(), func() (err error) {
 		listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
