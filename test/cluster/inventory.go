@@ -105,11 +105,25 @@ func (inv Inventory) Without(baseline Inventory) Inventory {
 func (n *Node) WaitClean(tb testing.TB, baseline Inventory) {
 	tb.Helper()
 	testenv.Eventually(tb, func() error {
+		n.FinishUnmounts(tb)
 		if left := n.Inventory(tb).Without(baseline); len(left) > 0 {
 			return fmt.Errorf("left on %s:\n%s", n.Name, strings.Join(left, "\n"))
 		}
 		return nil
 	})
+}
+
+// FinishUnmounts removes the network namespaces that Nomad says it could not. An old
+// one, such as 1.7, keeps a new namespace open for a while, and so fails to unmount
+// that of a short-lived allocation.
+func (n *Node) FinishUnmounts(tb testing.TB) {
+	tb.Helper()
+	namespaces, _ := os.ReadDir(n.Path("/run/netns"))
+	for _, namespace := range namespaces {
+		if strings.Contains(n.AgentLog(tb), "/run/netns/"+namespace.Name()+": device or resource busy") {
+			_ = n.Command("ip", "netns", "delete", namespace.Name()).Run() // another test may have; the caller looks again
+		}
+	}
 }
 
 // Nomad keeps these until it collects the allocation, or for good.

@@ -101,20 +101,15 @@ func TestFailedOrHungPluginLeavesNothing(t *testing.T) {
 }
 
 // waitNamespaceGone waits until an allocation is over and Nomad has removed the
-// namespace that it made. An old Nomad, such as 1.7, keeps a new one open for a while
-// and so cannot unmount that of a short-lived allocation; then this does.
+// namespace that it made.
 func waitNamespaceGone(t *testing.T, alloc *cluster.Alloc) {
 	t.Helper()
 	alloc.WaitDone(t)
-	node, path := alloc.Node, "/run/netns/"+alloc.ID
 	testenv.Eventually(t, func() error {
-		if _, err := os.Lstat(node.Path(path)); errors.Is(err, fs.ErrNotExist) {
-			return nil
+		alloc.Node.FinishUnmounts(t)
+		if _, err := os.Lstat(alloc.Node.Path("/run/netns/" + alloc.ID)); !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("the namespace of %s is still there", alloc.ID)
 		}
-		if !strings.Contains(node.AgentLog(t), path+": device or resource busy") {
-			return fmt.Errorf("%s is still there", path)
-		}
-		node.Sh(t, "ip netns delete "+alloc.ID)
 		return nil
 	})
 }
