@@ -50,7 +50,10 @@ func addDevice(spec *specs.Spec, device Device) error {
 		case entry.Type()&fs.ModeDevice == 0 || path == "/dev/console" && path != device.HostPath:
 			return nil
 		}
-		return addNode(spec, path, device.Path+strings.TrimPrefix(path, device.HostPath), device.Access)
+		if err := addNode(spec, path, device.Path+strings.TrimPrefix(path, device.HostPath), device.Access); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
 	})
 	if err == nil && len(spec.Linux.Devices) == before {
 		return errors.New("not a device, nor a directory with devices: mount other files as volumes")
