@@ -64,6 +64,7 @@ type Manager struct {
 	filters   seccomp.Compiler
 	collector *collector
 	dns       dnsTally
+	warming   sync.WaitGroup
 	dataLock  *os.File
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -106,7 +107,7 @@ func Open(opts Options) (_ *Manager, err error) {
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	go m.collector.run()
 	go m.network.Watch(m.ctx, func(message string) { m.Log.Warn(message) })
-	go m.warmUp()
+	m.warming.Go(m.warmUp)
 	return m, nil
 }
 
@@ -123,6 +124,7 @@ func (m *Manager) warmUp() {
 func (m *Manager) Close() {
 	m.cancel()
 	<-m.collector.done
+	m.warming.Wait()
 	m.dataLock.Close()
 }
 
