@@ -217,7 +217,9 @@ func (t *translation) logs() {
 			return logs.Spec{}
 		}
 		spec := logs.Spec{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
-		if !t.node.BuiltinLogs {
+		if t.node.BuiltinLogs {
+			spec.Standby = filepath.Base(fifo)
+		} else {
 			spec.FIFO = filepath.Base(fifo)
 		}
 		return spec

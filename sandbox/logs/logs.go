@@ -26,6 +26,9 @@ type Spec struct {
 	Prefix string `json:"prefix,omitempty"` // of the files' names, such as "web.stdout."
 	FIFO   string `json:"fifo,omitempty"`   // logmon's, in Dir; without one, the files are written here
 	Limits Limits `json:"limits"`
+	// Standby, without FIFO, is the name that one would have if Nomad were to start a
+	// logmon after all, as it does when built-in logs are turned off under the task.
+	Standby string `json:"standby,omitempty"`
 }
 
 // Limits bound the files that podns writes itself.
@@ -96,6 +99,10 @@ func (s *Stream) run() {
 
 	if s.spec.FIFO == "" {
 		s.files = newRotator(s.dir, s.spec.Prefix, s.spec.Limits)
+		if s.spec.FIFO, s.vacant = s.spec.Standby, s.spec.Standby != ""; s.vacant {
+			// One that is there already belongs to a logmon that has stopped copying.
+			_ = unix.Unlinkat(int(s.dir.Fd()), s.spec.FIFO, 0)
+		}
 	} else if err := retryOn(unix.ENXIO, s.openFIFO); err != nil { // logmon opens its end in the background
 		s.replaceLogmon(err)
 	}

@@ -101,6 +101,15 @@ func TestSwitchingBuiltinLogsUnderARunningTask(t *testing.T) {
 		node.StopAgent()
 		node.ConfigurePlugin(t, plugin)
 		node.StartAgent(t)
+		if plugin == "" {
+			// The new logmon has picked its file by now, so rotating past that would show.
+			testenv.Eventually(t, func() error {
+				_, err := os.Stat(alloc.Path("alloc/logs/.count.stderr.fifo"))
+				return err
+			})
+			lines++
+			count(t, alloc, lines)
+		}
 		lines += 1200
 		count(t, alloc, lines)
 
