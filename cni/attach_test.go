@@ -187,16 +187,57 @@ func TestDetachRetriesOnlyWhatFailedThenGivesUp(t *testing.T) {
 		t.Errorf("DEL got %+v", calls[1])
 	}
 	testenv.Must(t, netns.Remove(r.Pod.NetNS))
-	for try := 2; try <= MaxDetachTries; try++ {
-		if err := r.detach(); err == nil || errors.Is(err, ErrAbandoned) != (try == MaxDetachTries) {
-			t.Fatalf("try %d: %v", try, err)
-		}
-		if got := r.wantCalls("DEL b")[0].NetNS; got != "" {
-			t.Errorf("DEL got the namespace %q, which is gone", got)
-		}
+	wantRetry(t, r.detach())
+	if got := r.wantCalls("DEL b")[0].NetNS; got != "" {
+		t.Errorf("DEL got the namespace %q, which is gone", got)
 	}
+	failures, err := Failures(r.Pod.StateDir)
+	if err != nil || len(failures) != 1 || failures[0].Tries != 2 || !strings.Contains(failures[0].Cause, "b was told to fail") {
+		t.Errorf("Failures: %+v, %v", failures, err)
+	}
+
+	r.backdate(23*time.Hour, 1000)
+	wantRetry(t, r.detach())
+	r.backdate(48*time.Hour, 5) // the node was off
+	wantRetry(t, r.detach())
+	r.backdate(25*time.Hour, 300)
+	if err := r.detach(); !errors.Is(err, ErrAbandoned) {
+		t.Fatalf("got %v, want ErrAbandoned", err)
+	}
+	r.wantCalls("DEL b, DEL b, DEL b")
 	testenv.Must(t, r.detach())
 	r.wantCalls("")
+}
+
+// backdate records that the pod's DELs have been failing for so long, and so often.
+func (r *rig) backdate(age time.Duration, tries int) {
+	r.Helper()
+	steps, err := load(r.Pod.StateDir)
+	for i := range steps {
+		steps[i].FailingSince, steps[i].Failures = time.Now().Add(-age), tries
+	}
+	testenv.Must(r.T, errors.Join(err, save(r.Pod.StateDir, steps)))
+}
+
+func wantRetry(t *testing.T, err error) {
+	t.Helper()
+	if err == nil || errors.Is(err, ErrAbandoned) {
+		t.Fatalf("got %v, want an error that asks for another try", err)
+	}
+}
+
+func TestFailedStartsDoNotPileUpDELs(t *testing.T) {
+	r := threeProbes(t)
+	r.write("a.ADD", "fail")
+	r.write("a.DEL", "fail")
+	for range 3 {
+		wantError(t, r.attach(), "a was told to fail")
+	}
+	r.wantCalls("ADD a, DEL a" + strings.Repeat(", DEL a, ADD a, DEL a, DEL a", 2))
+	testenv.Must(t, os.Remove(r.Dir+"/a.DEL"))
+	testenv.Must(t, r.detach())
+	r.wantCalls("DEL a")
+	r.nothingLeft()
 }
 
 func TestOldFailureDoesNotBlockANewAttach(t *testing.T) {
@@ -269,8 +310,9 @@ func TestFirstFormatIsRead(t *testing.T) {
 		t.Errorf("Results: %s, %v", results, err)
 	}
 	r.write("b.DEL", "fail")
-	if err := r.detach(); !errors.Is(err, ErrAbandoned) {
-		t.Errorf("got %v, want ErrAbandoned at b's fifth failure", err)
+	wantRetry(t, r.detach())
+	if failures, err := Failures(r.Pod.StateDir); err != nil || len(failures) != 1 || failures[0].Tries != 5 {
+		t.Errorf("got %+v, %v; want b's fifth failure", failures, err)
 	}
 	last := r.wantCalls("DEL b, DEL a")[1]
 	if last.Args != "IgnoreUnknown=1;JOB=web" || decodeResult(t, last.PrevResult).IPs[0].Address.String() != "10.1.0.2/24" {

@@ -40,8 +40,11 @@ type step struct {
 	// Result is the latest that is known for the step's network: once ADD has
 	// finished, that of its last plugin.
 	Result json.RawMessage `json:"result,omitempty"`
-	// Failures counts the DELs that have failed.
-	Failures int `json:"failures,omitempty"`
+
+	// Failures counts the DELs that have failed. The first release kept only that.
+	Failures     int       `json:"failures,omitempty"`
+	FailingSince time.Time `json:"failing_since,omitzero"`
+	LastError    string    `json:"last_error,omitempty"`
 }
 
 // load returns no steps if there is no record.

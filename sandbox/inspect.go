@@ -22,11 +22,12 @@ func (d Dirs) CatalogPath() string {
 // PodInfo is a pod as a bystander finds it. Its manager may change it at any moment.
 type PodInfo struct {
 	Record
-	ShimPid    int // 0 if there is no shim
-	Tasks      []TaskInfo
-	OwnNetwork bool // false if all tasks are on the host's network, or on none
-	Interfaces []cni.Interface
-	Results    []cni.Result
+	ShimPid     int // 0 if there is no shim
+	Tasks       []TaskInfo
+	OwnNetwork  bool // false if all tasks are on the host's network, or on none
+	Interfaces  []cni.Interface
+	Results     []cni.Result
+	FailingDELs []cni.Failure
 
 	// Over is the proof that the pod has ended, if there is any.
 	Over string
@@ -80,6 +81,7 @@ func view(opts Options, id string) (_ *pod, err error) {
 func (p *pod) info() PodInfo {
 	info := PodInfo{Record: *p.record, Over: p.over(), OwnNetwork: p.wired() || p.record.GroupNetwork != ""}
 	info.ShimPid, _ = p.shim.Pid()
+	info.FailingDELs, info.Damage = cni.Failures(p.cni())
 	for _, t := range p.tasks {
 		pids, err := t.pids()
 		info.Damage = errors.Join(info.Damage, err)
@@ -87,10 +89,10 @@ func (p *pod) info() PodInfo {
 	}
 	slices.SortFunc(info.Tasks, func(a, b TaskInfo) int { return strings.Compare(a.Name, b.Name) })
 	if p.wired() {
-		var linksErr, resultsErr error
+		var linksErr error
 		info.Interfaces, linksErr = cni.Interfaces(p.net())
-		info.Results, resultsErr = cni.Results(p.cni())
-		info.Damage = errors.Join(info.Damage, linksErr, resultsErr)
+		info.Results, _ = cni.Results(p.cni()) // from the record that Failures has read
+		info.Damage = errors.Join(info.Damage, linksErr)
 	}
 	return info
 }

@@ -82,6 +82,29 @@ func (p *pod) attach(ctx context.Context) error {
 	}, extra)
 }
 
+// errStillAttached means that all of a pod is gone but what the operator's plugins hold.
+var errStillAttached = errors.New("release networks")
+
+// detach undoes attach.
+func (p *pod) detach() error {
+	defer failpoint.Hit("pod.detached")
+	err := cni.Detach(context.Background(), p.cni(), p.net())
+	if err != nil {
+		p.m.Count(CNIFailed)
+	}
+	if errors.Is(err, cni.ErrAbandoned) {
+		p.m.Log.Error("a plugin may still hold an address", "pod", p.id, "error", err)
+		return nil
+	}
+	return err
+}
+
+// disconnect takes the pod off the built-in network.
+func (p *pod) disconnect() error {
+	defer failpoint.Hit("pod.disconnected")
+	return p.m.network.DelIf(p.id, p.endsLease)
+}
+
 // netSysctls picks a pod's network sysctls. As in docker, any user may bind low
 // ports and ping, since the namespace is the pod's own.
 func netSysctls(stated map[string]string) map[string]string {

@@ -230,7 +230,7 @@ func (p *pod) settle(spec PodSpec, task string) error {
 func (p *pod) save(record Record) error {
 	if p.record == nil {
 		record.Version, record.BootID, record.Created = recordVersion, bootID(), time.Now()
-		if err := os.Mkdir(p.data, 0o700); err != nil {
+		if err := os.MkdirAll(p.data, 0o700); err != nil { // removeForGood may have left it
 			return fmt.Errorf("record pod: %w", err)
 		}
 		// A record of no boot: should the rest fail, the pod is over and gets removed.

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/cni"
 	"podns/internal/failpoint"
 	"podns/netns"
 )
@@ -35,9 +33,12 @@ func (p *pod) remove(reason string) error {
 	}
 	failpoint.Hit("pod.shim-ended")
 
-	networkErr := p.releaseNetworks()
-	if err := errors.Join(p.unpinGroupNetwork(), p.removeRunDir()); err != nil || networkErr != nil {
-		return errors.Join(networkErr, err)
+	detachErr := p.detach()
+	if err := errors.Join(p.disconnect(), p.unpinGroupNetwork(), p.removeRunDir()); err != nil {
+		return errors.Join(detachErr, err)
+	}
+	if detachErr != nil {
+		return fmt.Errorf("%w: %w", errStillAttached, detachErr)
 	}
 	failpoint.Hit("pod.unpinned")
 	if err := os.RemoveAll(p.data); err != nil {
@@ -60,29 +61,17 @@ func (p *pod) removeUnwanted() (errs error) {
 	return errs
 }
 
-// removeForGood is remove for a pod that is about to be made again. A DEL that was
-// retried later would release what the new pod has under the same id.
-func (p *pod) removeForGood(reason string) (err error) {
-	for range cni.MaxDetachTries {
-		if err = p.remove(reason); err == nil {
-			return nil
-		}
+// removeForGood is remove for a pod that is about to be made again. A DEL that still
+// fails passes to the new pod, which tries it before its own ADDs and after its own
+// DELs: in between, it would release what the new pod has under the same id.
+func (p *pod) removeForGood(reason string) error {
+	if err := p.remove(reason); errors.Is(err, errStillAttached) {
+		p.m.Log.Warn("remove the allocation's earlier pod; will try again", "pod", p.id, "error", err)
+		p.record, p.networkKept = nil, false
+	} else if err != nil {
+		return fmt.Errorf("remove the allocation's earlier pod: %w", err)
 	}
-	return fmt.Errorf("remove the allocation's earlier pod: %w", err)
-}
-
-func (p *pod) releaseNetworks() error {
-	err := cni.Detach(context.Background(), p.cni(), p.net())
-	if err != nil {
-		p.m.Count(CNIFailed)
-	}
-	if errors.Is(err, cni.ErrAbandoned) {
-		p.m.Log.Warn("release networks", "pod", p.id, "error", err)
-		err = nil
-	}
-	failpoint.Hit("pod.detached")
-	defer failpoint.Hit("pod.disconnected")
-	return errors.Join(err, p.m.network.DelIf(p.id, p.endsLease))
+	return nil
 }
 
 // endsLease reports whether a lease of the built-in network under the pod's id goes

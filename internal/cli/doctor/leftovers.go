@@ -22,7 +22,9 @@ func (e *exam) leftovers() string {
 		for _, task := range pod.Tasks {
 			holders = slices.DeleteFunc(holders, func(holder string) bool { return holder == task.Holder })
 		}
+		e.failingDELs(pod)
 		switch {
+		case pod.Over != "" && len(pod.FailingDELs) > 0: // which is why it is still there
 		case pod.Over != "":
 			e.notef(command.Warn, "pod %s of job %q is over (%s) but still there: %s", pod.ID, pod.Job, pod.Over, collects)
 		case pod.Damage != nil:

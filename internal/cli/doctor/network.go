@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 
@@ -14,6 +15,7 @@ import (
 	"podns/driver"
 	"podns/internal/cli/command"
 	"podns/internal/cli/install"
+	"podns/sandbox"
 )
 
 // nomadCNI checks what Nomad itself needs to wire a group's network.
@@ -60,6 +62,18 @@ func (e *exam) missingPlugins(names ...string) string {
 func (e *exam) chains() string {
 	e.fail(cni.Inspect(e.plugin.CNI)...)
 	return "nothing is wrong in " + e.plugin.CNI.ConfigDir
+}
+
+// failingDELs tells what the operator's plugins still hold for a pod, or for its earlier life.
+func (e *exam) failingDELs(pod sandbox.PodInfo) {
+	retry := "podns tries again for a day"
+	if pod.Over == "" {
+		retry = "podns tries again when the pod ends"
+	}
+	for _, f := range pod.FailingDELs {
+		e.notef(command.Warn, "pod %s of job %q may still hold an address, after %s since %s: %s: repair the plugin or its server; %s",
+			pod.ID, pod.Job, command.Count(f.Tries, "failed DEL"), f.Since.Format(time.RFC3339), command.Line(f.Cause), retry)
+	}
 }
 
 func (e *exam) network() string {
