@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -80,6 +81,18 @@ func CheckDomainName(name string) error { return CheckHostname(name, maxDomainNa
 
 func isNameRune(r rune) bool {
 	return r < unicode.MaxASCII && (unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune(".-_", r))
+}
+
+// CheckTaskName accepts a name that is a directory of its own in the allocation's, and
+// can be part of a cgroup's name. Nomad lets "." and ".." through, and "alloc" in old versions.
+func CheckTaskName(name string) error {
+	switch {
+	case slices.Contains([]string{"", ".", "..", "alloc"}, name):
+		return fmt.Errorf("a task named %q would have no directory of its own: rename the task", name)
+	case strings.ContainsAny(name, "/\x00\n"):
+		return fmt.Errorf("the name %.80q has a slash, a line break or a NUL, which the name of a cgroup cannot: rename the task", name)
+	}
+	return nil
 }
 
 // CheckSysctl accepts a sysctl that a namespace confines, and that names no other file.

@@ -60,7 +60,8 @@ type translation struct {
 
 // Task plans a task. The error may join several, the last of which may be a [*policy.Refusal].
 func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan, error) {
-	if err := checkLimits(nomad, keys); err != nil {
+	// Every step builds paths from the name, and some read what is there.
+	if err := errors.Join(config.CheckTaskName(nomad.GetName()), checkLimits(nomad, keys)); err != nil {
 		return nil, err
 	}
 	t := &translation{node: node, nomad: nomad, Plan: &Plan{keys: keys, env: map[string]string{}}}

@@ -68,16 +68,21 @@ func alone(task cluster.Task) cluster.Group {
 // refusal waits for main to fail without having run, and returns the reason.
 func refusal(t *testing.T, alloc *cluster.Alloc) string {
 	t.Helper()
+	return refusalOf(t, alloc, "main")
+}
+
+func refusalOf(t *testing.T, alloc *cluster.Alloc, task string) string {
+	t.Helper()
 	state := alloc.Wait(t, func(info *api.Allocation) error {
-		if state := info.TaskStates["main"]; state == nil || !state.Failed && state.StartedAt.IsZero() {
+		if state := info.TaskStates[task]; state == nil || !state.Failed && state.StartedAt.IsZero() {
 			return errors.New("the task has neither started nor failed")
 		}
 		return nil
-	}).TaskStates["main"]
+	}).TaskStates[task]
 	if !state.StartedAt.IsZero() {
 		t.Fatal("the task started")
 	}
-	return alloc.WaitEvent(t, "main", api.TaskDriverFailure).DisplayMessage
+	return alloc.WaitEvent(t, task, api.TaskDriverFailure).DisplayMessage
 }
 
 func restart(t *testing.T, alloc *cluster.Alloc) {
