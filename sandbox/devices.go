@@ -37,8 +37,10 @@ func addDevices(spec *specs.Spec, task *TaskSpec, cdiDirs []string) error {
 }
 
 // addDevice adds a device, or as docker does, all those beneath a directory.
+// A node planted among those is passed over, so that it cannot deny the others to anyone.
 func addDevice(spec *specs.Spec, device Device) error {
 	before := len(spec.Linux.Devices)
+	whyNone := errors.New("not a device, nor a directory with devices: mount other files as volumes")
 	err := filepath.WalkDir(device.HostPath, func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil && path == device.HostPath:
@@ -50,18 +52,21 @@ func addDevice(spec *specs.Spec, device Device) error {
 		case entry.Type()&fs.ModeDevice == 0 || path == "/dev/console" && path != device.HostPath:
 			return nil
 		}
-		if err := addNode(spec, path, device.Path+strings.TrimPrefix(path, device.HostPath), device.Access); !errors.Is(err, fs.ErrNotExist) {
+		if err := addNode(spec, device, path); errors.Is(err, ErrForgeable) {
+			whyNone = err
+		} else if !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 		return nil
 	})
 	if err == nil && len(spec.Linux.Devices) == before {
-		return errors.New("not a device, nor a directory with devices: mount other files as volumes")
+		return whyNone
 	}
 	return err
 }
 
-func addNode(spec *specs.Spec, hostPath, path, access string) error {
+// addNode adds the node at hostPath, which is the device's own path or lies beneath it.
+func addNode(spec *specs.Spec, device Device, hostPath string) error {
 	file, err := nofollow.Open(hostPath, unix.O_PATH)
 	if err != nil {
 		return err
@@ -73,15 +78,21 @@ func addNode(spec *specs.Spec, hostPath, path, access string) error {
 	}
 	stat := info.Sys().(*syscall.Stat_t)
 	node := specs.LinuxDevice{
-		Path: path, Type: "b", Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),
+		Path: device.Path + strings.TrimPrefix(hostPath, device.HostPath),
+		Type: "b", Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),
 		FileMode: new(info.Mode().Perm()), UID: &stat.Uid, GID: &stat.Gid,
 	}
 	if info.Mode()&fs.ModeCharDevice != 0 {
 		node.Type = "c"
 	}
+	if device.Guard != nil {
+		if err := device.Guard.check(hostPath, node, stat.Dev); err != nil {
+			return err
+		}
+	}
 	spec.Linux.Devices = append(spec.Linux.Devices, node)
 	spec.Linux.Resources.Devices = append(spec.Linux.Resources.Devices,
-		specs.LinuxDeviceCgroup{Allow: true, Type: node.Type, Major: &node.Major, Minor: &node.Minor, Access: access})
+		specs.LinuxDeviceCgroup{Allow: true, Type: node.Type, Major: &node.Major, Minor: &node.Minor, Access: device.Access})
 	return nil
 }
 

@@ -188,7 +188,8 @@ type Security struct {
 // Device is a device of the host that a task may use.
 type Device struct {
 	HostPath, Path string
-	Access         string // letters of "rwm"
+	Access         string       // letters of "rwm"
+	Guard          *DeviceGuard // for a path that a job chose
 }
 
 // Host is a line of /etc/hosts. Address may be [HostGateway].

@@ -41,17 +41,22 @@ func splitPath(entry string) (path string, readOnly bool) {
 	return filepath.Clean(path), readOnly
 }
 
-// coversPath reports whether has, which is a sum of some of all the grants, covers a need.
-func coversPath(all []Grant, has Grant, need string) bool {
-	var writable []string
-	for _, g := range all {
+// Writable lists the paths that any namespace may write, but for "/": who may write
+// everywhere has no need to plant anything.
+func Writable(grants []Grant) (paths []string) {
+	for _, g := range grants {
 		for _, entry := range g.HostPaths {
-			// Who may write everywhere needs no link to get anywhere.
 			if dir, readOnly := splitPath(entry); !readOnly && dir != "/" {
-				writable = append(writable, dir, resolve(dir, nil))
+				paths = append(paths, dir, resolve(dir, nil))
 			}
 		}
 	}
+	return paths
+}
+
+// coversPath reports whether has, which is a sum of some of all the grants, covers a need.
+func coversPath(all []Grant, has Grant, need string) bool {
+	writable := Writable(all)
 	wanted, onlyReads := splitPath(need)
 	return slices.ContainsFunc(has.HostPaths, func(entry string) bool {
 		dir, readOnly := splitPath(entry)

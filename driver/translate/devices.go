@@ -13,20 +13,26 @@ import (
 
 func (t *translation) devices() {
 	for _, d := range t.nomad.GetDevices() {
-		_, err := t.device(d.GetHostPath(), d.GetTaskPath(), d.GetCgroupPermissions())
-		t.check(fmt.Sprintf("device %q", d.GetHostPath()), err)
+		device, err := newDevice(d.GetHostPath(), d.GetTaskPath(), d.GetCgroupPermissions())
+		if t.check(fmt.Sprintf("device %q", d.GetHostPath()), err) {
+			t.Task.Devices = append(t.Task.Devices, device)
+		}
 	}
 	for _, d := range t.keys.Devices {
-		device, err := t.device(d.HostPath, d.ContainerPath, d.CgroupPermissions)
+		device, err := newDevice(d.HostPath, d.ContainerPath, d.CgroupPermissions)
+		if err == nil {
+			err = sandbox.CheckDevicePath(device.HostPath)
+		}
 		if t.check(fmt.Sprintf("devices %q", d.HostPath), err) {
-			// Always a grant, even in the allocation's directory: tasks can make nodes there.
+			device.Guard = &sandbox.DeviceGuard{Writable: policy.Writable(t.node.Grants)}
+			t.Task.Devices = append(t.Task.Devices, device)
 			t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(device.HostPath, !strings.Contains(device.Access, "w")))
 		}
 	}
 	t.gpus()
 }
 
-func (t *translation) device(hostPath, taskPath, access string) (device sandbox.Device, err error) {
+func newDevice(hostPath, taskPath, access string) (device sandbox.Device, err error) {
 	device = sandbox.Device{Path: path.Join("/", cmp.Or(taskPath, hostPath)), Access: cmp.Or(access, "rwm")}
 	if !path.IsAbs(hostPath) {
 		return device, errors.New("host_path must be an absolute path")
@@ -34,9 +40,7 @@ func (t *translation) device(hostPath, taskPath, access string) (device sandbox.
 	if strings.Trim(device.Access, "rwm") != "" {
 		return device, fmt.Errorf("cgroup_permissions %q must be letters of rwm", access)
 	}
-	if device.HostPath, err = resolve(path.Clean(hostPath)); err == nil {
-		t.Task.Devices = append(t.Task.Devices, device)
-	}
+	device.HostPath, err = resolve(path.Clean(hostPath))
 	return device, err
 }
 
