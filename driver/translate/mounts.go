@@ -68,12 +68,13 @@ func accessOption(readOnly bool) string {
 // bindTaskDir shows the rest of the task's directory at the root, as the exec driver
 // does: /tmp, and artifacts and templates whose destination is outside local/.
 func (t *translation) bindTaskDir() {
+	t.Task.Root.Host.TaskDir = &rootfs.TaskDir{Path: t.taskDir(), Hidden: "private"}
 	t.bind(filepath.Join(t.taskDir(), "tmp"), "/tmp", rootfs.CreateOption)
 	t.bindEntries("/")
 }
 
 func (t *translation) bindEntries(dir string) {
-	reserved := []string{"/alloc", "/local", "/secrets", "/private", "/tmp", "/proc", "/sys", "/dev"}
+	reserved := []string{"/alloc", "/local", "/secrets", "/private", "/tmp", "/proc", "/sys", "/dev", rootfs.TaskDirView}
 	entries, _ := os.ReadDir(filepath.Join(t.taskDir(), dir))
 	for _, entry := range entries {
 		target := path.Join(dir, entry.Name())
@@ -84,6 +85,8 @@ func (t *translation) bindEntries(dir string) {
 			t.noticef("%s of the task's directory is hidden by the host's: put it under local/", target)
 		case holdsHostPath:
 			t.bindEntries(target)
+		case !entry.IsDir():
+			t.bind(filepath.Join(t.taskDir(), target), target, rootfs.LiveOption)
 		default:
 			t.bind(filepath.Join(t.taskDir(), target), target)
 		}

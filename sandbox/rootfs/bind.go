@@ -89,11 +89,17 @@ func protect(tree *os.File, options []string) error {
 			return err
 		}
 		defer cover.Close()
-		if err := unix.MoveMount(int(cover.Fd()), "", int(dir.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil {
-			return os.NewSyscallError("move_mount", err)
+		if err := mountOver(cover, dir); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// mountOver mounts a tree on a file that is already open, so that no name is looked up.
+func mountOver(tree, target *os.File) error {
+	const flags = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", int(target.Fd()), "", flags))
 }
 
 // attach mounts a tree at target, a new name in a directory that only podns writes.

@@ -13,6 +13,8 @@ import (
 // Host is a root that shows some of the host's paths, read-only. Nothing is copied.
 type Host struct {
 	Paths []string `json:"paths"` // absolute and clean; those that the host lacks are left out
+	// TaskDir is needed by mounts with [LiveOption].
+	TaskDir *TaskDir `json:"task_dir,omitempty"`
 }
 
 // hostEntry is a path of a host root: a tree to mount there, or else a link.

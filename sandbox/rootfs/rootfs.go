@@ -62,6 +62,10 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 		}
 	}()
 	// All that comes from the host is cloned first, while the host is in sight.
+	view, mounts, err := n.gatherView(spec.Host, mounts)
+	if err != nil {
+		return nil, err
+	}
 	trees := make([]*os.File, len(mounts))
 	for i, m := range mounts {
 		if IsBind(m) {
@@ -77,6 +81,11 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 	err = netns.CopyMounts(spec.Origin(), func() error {
 		if err := n.build(fill); err != nil {
 			return err
+		}
+		if view != nil {
+			if spec.Files, err = view.place(n.Root.Name(), spec.Files); err != nil {
+				return fmt.Errorf("show the task's directory: %w", err)
+			}
 		}
 		if err := n.stageFiles(spec); err != nil {
 			return err
