@@ -24,6 +24,7 @@ type Grant struct {
 	HostNamespaces []string `key:"host_namespaces"`
 	Caps           []string `key:"caps"`
 	Sysctls        []string `key:"sysctls"`
+	CSIPlugins     []string `key:"csi_plugins"`
 	Trace          bool     `key:"trace"`
 	Root           bool     `key:"root"`
 	Privileged     bool     `key:"privileged"`
@@ -60,6 +61,7 @@ func (g Grant) Normalize() (Grant, error) {
 	g.Namespaces = each("namespaces", g.Namespaces, checkPattern)
 	g.Networks = each("networks", g.Networks, lowerPattern)
 	g.Sysctls = each("sysctls", g.Sysctls, lowerPattern)
+	g.CSIPlugins = each("csi_plugins", g.CSIPlugins, checkPattern)
 	g.Lookups = each("lookups", g.Lookups, func(name string) (string, error) {
 		if name != "*" && strings.ContainsAny(name, "*?[") {
 			return "", fmt.Errorf(`%q: name each namespace, or use "*" for all`, name)
@@ -104,9 +106,15 @@ func For(grants []Grant, namespace string) (sum Grant) {
 		sum.HostNamespaces = append(sum.HostNamespaces, g.HostNamespaces...)
 		sum.Caps = append(sum.Caps, g.Caps...)
 		sum.Sysctls = append(sum.Sysctls, g.Sysctls...)
+		sum.CSIPlugins = append(sum.CSIPlugins, g.CSIPlugins...)
 		sum.Trace, sum.Root, sum.Privileged = sum.Trace || g.Trace, sum.Root || g.Root, sum.Privileged || g.Privileged
 	}
 	return sum
+}
+
+// NamesCSIPlugin reports whether any namespace may run a CSI plugin by its csi_plugins.
+func NamesCSIPlugin(grants []Grant, id string) bool {
+	return slices.ContainsFunc(grants, func(g Grant) bool { return matches(g.CSIPlugins, id) })
 }
 
 func matches(patterns []string, name string) bool {
@@ -144,6 +152,7 @@ func Check(grants []Grant, namespace string, needs Grant) error {
 		HostNamespaces: unmatched(needs.HostNamespaces, has.HostNamespaces),
 		Caps:           unmatched(needs.Caps, has.Caps),
 		Sysctls:        unmatched(needs.Sysctls, append(has.Sysctls, safeSysctls...)),
+		CSIPlugins:     unmatched(needs.CSIPlugins, has.CSIPlugins),
 		Trace:          needs.Trace && !has.Trace,
 		Root:           needs.Root && !has.Root,
 		Privileged:     needs.Privileged && !has.Privileged,
@@ -187,6 +196,7 @@ func (g Grant) lines() (lines []string) {
 	list("host_namespaces", g.HostNamespaces)
 	list("caps", g.Caps)
 	list("sysctls", g.Sysctls)
+	list("csi_plugins", g.CSIPlugins)
 	flag("trace", g.Trace)
 	flag("root", g.Root)
 	flag("privileged", g.Privileged)

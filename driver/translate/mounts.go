@@ -25,16 +25,7 @@ func (t *translation) mounts() {
 	if !t.hasImage() {
 		t.bindTaskDir()
 	}
-	for _, m := range t.nomad.GetMounts() {
-		source, err := resolve(m.GetHostPath())
-		propagation, known := map[string]string{"": "", "private": "", "host-to-task": "rslave", "bidirectional": "rshared"}[m.GetPropagationMode()]
-		if !known {
-			err = fmt.Errorf("propagation_mode %q is not private, host-to-task or bidirectional", m.GetPropagationMode())
-		}
-		if t.check(fmt.Sprintf("volume at %q", m.GetTaskPath()), errors.Join(err, checkTarget(path.Join("/", m.GetTaskPath())))) {
-			t.bind(source, m.GetTaskPath(), propagation, accessOption(m.GetReadonly()))
-		}
-	}
+	t.nomadMounts()
 	for _, volume := range t.keys.Volumes {
 		t.check(fmt.Sprintf("volumes %q", volume), t.volume(volume))
 	}
@@ -52,10 +43,14 @@ func (t *translation) bind(source, target string, options ...string) {
 		options = append(options, rootfs.ProtectOption+filepath.Base(logs))
 	}
 	options = slices.DeleteFunc(append(options, "rbind"), func(option string) bool { return option == "" })
+	t.Task.Mounts = append(t.Task.Mounts, specs.Mount{Type: "bind", Source: source, Destination: target, Options: options})
+}
+
+// needPropagation notes that mounts which reach the host need a grant.
+func (t *translation) needPropagation(options ...string) {
 	if slices.Contains(options, "shared") || slices.Contains(options, "rshared") {
 		t.needs.Privileged = true
 	}
-	t.Task.Mounts = append(t.Task.Mounts, specs.Mount{Type: "bind", Source: source, Destination: target, Options: options})
 }
 
 func accessOption(readOnly bool) string {
@@ -137,6 +132,7 @@ func (t *translation) volume(spec string) error {
 		}
 		options = append(options, rootfs.CreateOption)
 	}
+	t.needPropagation(options...)
 	t.bind(source, parts[1], options...)
 	return nil
 }
@@ -155,6 +151,7 @@ func (t *translation) mount(m config.Mount) error {
 			return fmt.Errorf("propagation %q is not one of rprivate, rslave and rshared", propagation)
 		}
 		source, err := t.hostPath(m.Source, access(m.Readonly))
+		t.needPropagation(propagation)
 		t.bind(source, m.Target, propagation, accessOption(m.Readonly))
 		return err
 	case kind == "tmpfs":

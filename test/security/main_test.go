@@ -5,6 +5,7 @@ package security
 import (
 	"errors"
 	"fmt"
+	"log"
 	"maps"
 	"os"
 	"slices"
@@ -17,7 +18,12 @@ import (
 	"podns/test/cluster"
 )
 
-func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }
+func TestMain(m *testing.M) {
+	if endpoint := os.Getenv("CSI_ENDPOINT"); endpoint != "" {
+		log.Fatal(serveCSI(endpoint))
+	}
+	os.Exit(cluster.Main(m))
+}
 
 // Nomad's default namespace has no grants. This one has what a debugger asks for.
 const trusted = "trusted"

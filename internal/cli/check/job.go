@@ -21,7 +21,7 @@ type group struct {
 	Meta     map[string]string
 	Networks []network
 	Services []service
-	Volumes  map[string]struct{ Source string }
+	Volumes  map[string]struct{ Type, Source string }
 	Tasks    []task
 }
 
@@ -54,6 +54,7 @@ type task struct {
 	Config                   map[string]any
 	Env, Meta                map[string]string
 	Lifecycle                *struct{ Sidecar bool }
+	CSIPluginConfig          *struct{ ID, Type, MountDir, StagePublishBaseDir string }
 	VolumeMounts             []struct {
 		Volume, Destination, PropagationMode string
 		ReadOnly                             bool

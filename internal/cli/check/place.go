@@ -3,6 +3,7 @@ package check
 import (
 	"cmp"
 	"maps"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ import (
 const (
 	allocID     = "00000000-0000-0000-0000-000000000000"
 	allocDir    = "/nonexistent/alloc/" + allocID
+	csiDir      = "/nonexistent/client/csi"
 	dynamicPort = 20000
 )
 
@@ -22,7 +24,7 @@ func place(j *job, g *group, t *task) *proto.TaskConfig {
 	network := g.network()
 	nomad := &proto.TaskConfig{
 		Name: t.Name, User: t.User, AllocId: allocID, AllocDir: allocDir,
-		Namespace: j.Namespace, JobId: j.ID, JobName: j.Name, TaskGroupName: g.Name,
+		Namespace: j.Namespace, JobId: j.ID, JobName: j.Name, TaskGroupName: g.Name, Mounts: mounts(g, t),
 		Resources: &proto.Resources{
 			LinuxResources: &proto.LinuxResources{CpuShares: t.Resources.CPU},
 			AllocatedResources: &proto.AllocatedResources{
@@ -46,11 +48,6 @@ func place(j *job, g *group, t *task) *proto.TaskConfig {
 		}
 		nomad.Resources.AllocatedResources.Networks = append(nomad.Resources.AllocatedResources.Networks, resource)
 	}
-	for _, m := range t.VolumeMounts {
-		nomad.Mounts = append(nomad.Mounts, &proto.Mount{
-			HostPath: "/nonexistent/volume", TaskPath: m.Destination, Readonly: m.ReadOnly, PropagationMode: m.PropagationMode,
-		})
-	}
 	for _, device := range t.Resources.Devices {
 		if strings.Contains(device.Name, "gpu") || strings.HasPrefix(device.Name, "nvidia") {
 			nomad.DeviceEnv = map[string]string{"NVIDIA_VISIBLE_DEVICES": "0"}
@@ -59,6 +56,26 @@ func place(j *job, g *group, t *task) *proto.TaskConfig {
 	nomad.Env = environment(j, g, t)
 	nomad.User = interpolate(t.User, nomad.Env)
 	return nomad
+}
+
+// mounts lists those that Nomad adds, at paths that it builds from the job's names.
+func mounts(g *group, t *task) (all []*proto.Mount) {
+	for _, m := range t.VolumeMounts {
+		source := "/nonexistent/volume"
+		if volume := g.Volumes[m.Volume]; volume.Type == "csi" {
+			source = path.Join(csiDir, "node/plugin/per-alloc", allocID, volume.Source, "rw-file-system-single-node-writer")
+		}
+		all = append(all, &proto.Mount{HostPath: source, TaskPath: m.Destination, Readonly: m.ReadOnly, PropagationMode: m.PropagationMode})
+	}
+	if plugin := t.CSIPluginConfig; plugin != nil {
+		const both = "bidirectional"
+		all = append(all,
+			&proto.Mount{HostPath: path.Join(csiDir, "plugins", allocID), TaskPath: cmp.Or(plugin.MountDir, "/csi"), PropagationMode: both},
+			&proto.Mount{HostPath: path.Join(csiDir, plugin.Type, plugin.ID), TaskPath: cmp.Or(plugin.StagePublishBaseDir, "/local/csi"), PropagationMode: both},
+			&proto.Mount{HostPath: "/dev", TaskPath: "/dev"},
+		)
+	}
+	return all
 }
 
 // ports gives each dynamic port a number.
