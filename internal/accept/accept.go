@@ -7,8 +7,6 @@ import (
 	"net"
 	"sync"
 	"time"
-
-	"golang.org/x/sync/semaphore"
 )
 
 // errorPause keeps a lasting failure, such as a lack of descriptors, from spinning.
@@ -16,7 +14,7 @@ const errorPause = 100 * time.Millisecond
 
 // Serve hands each connection to handle, which must close it, as slots allow: others
 // wait their turn. When ctx ends, it closes the listener and waits for the handlers.
-func Serve(ctx context.Context, listener net.Listener, slots *semaphore.Weighted, handle func(net.Conn)) {
+func Serve(ctx context.Context, listener net.Listener, slots Slots, handle func(net.Conn)) {
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
 	context.AfterFunc(ctx, func() { listener.Close() })
@@ -28,12 +26,13 @@ func Serve(ctx context.Context, listener net.Listener, slots *semaphore.Weighted
 			time.Sleep(errorPause)
 			continue
 		}
-		if slots.Acquire(ctx, 1) != nil {
+		pool := slots.take(ctx)
+		if pool == nil {
 			conn.Close()
 			return
 		}
 		handlers.Go(func() {
-			defer slots.Release(1)
+			defer func() { <-pool }()
 			handle(conn)
 		})
 	}

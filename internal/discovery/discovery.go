@@ -134,7 +134,7 @@ func (p *Pod) listen(ctx context.Context) (err error) {
 }
 
 // Close stops serving and ends the upstreams' connections. It leaves the catalog
-// file and the pod's packet rules, which end with the directory and the namespace.
+// file, which ends with its directory.
 func (p *Pod) Close() {
 	p.stop()
 	if p.dns != nil {
@@ -147,7 +147,7 @@ func (p *Pod) Close() {
 
 // Stats counts a pod's DNS queries since [Start].
 type Stats struct {
-	// Answered were in the domain of services, whether found or not.
+	// Answered were in the domain of services, whether found or not, or for a service's short name.
 	Answered uint64 `json:"answered"`
 	// Forwarded were answered by another server.
 	Forwarded uint64 `json:"forwarded"`

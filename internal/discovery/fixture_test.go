@@ -237,11 +237,19 @@ func setHostResolvConf(tb testing.TB, text string) {
 
 // serveDNS answers for example.com alone, in the namespace at netNS.
 func serveDNS(tb testing.TB, netNS, address, answer string) {
+	serveNames(tb, netNS, address, func(name string) string { return map[string]string{"example.com.": answer}[name] })
+}
+
+// serveNames answers with the IPv4 address that find gives, and with NXDOMAIN for "".
+func serveNames(tb testing.TB, netNS, address string, find func(name string) string) {
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
-		reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
-		if query.Question[0].Name == "example.com." {
-			record, _ := dns.NewRR("example.com. A " + answer)
-			reply.Rcode, reply.Answer = dns.RcodeSuccess, []dns.RR{record}
+		reply, question := new(dns.Msg).SetReply(query), query.Question[0]
+		reply.RecursionAvailable = true
+		if answer := find(question.Name); answer == "" {
+			reply.Rcode = dns.RcodeNameError
+		} else if question.Qtype == dns.TypeA {
+			record, _ := dns.NewRR(question.Name + " A " + answer)
+			reply.Answer = []dns.RR{record}
 		}
 		_ = w.WriteMsg(reply)
 	})

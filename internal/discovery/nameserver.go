@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -36,6 +37,7 @@ type nameServer struct {
 	resolver *resolver.Resolver
 	dialer   *podDialer
 	port     uint16
+	redirect io.Closer // of port 53 to port
 	// spawn runs a function until stop is called.
 	spawn func(serve func(context.Context))
 	stop  context.CancelFunc
@@ -47,7 +49,7 @@ type nameServer struct {
 
 // startNameServer must run in the pod's network namespace.
 func startNameServer(config PodConfig, services resolver.Catalog, dialer *podDialer) (*nameServer, error) {
-	r, err := resolver.New(config.Domain, services)
+	r, err := resolver.New(config.Domain, config.Namespace, services)
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +66,7 @@ func startNameServer(config PodConfig, services resolver.Catalog, dialer *podDia
 		}
 	}
 	if err == nil {
-		err = redirectDNS(resolverNet(), s.port)
+		s.redirect, err = redirectDNS(resolverNet(), s.port)
 	}
 	if err != nil {
 		s.close()
@@ -114,6 +116,9 @@ func (s *nameServer) addrFor(servers []netip.Addr) (netip.Addr, error) {
 func (s *nameServer) close() {
 	s.stop()
 	s.tasks.Wait()
+	if s.redirect != nil {
+		s.redirect.Close()
+	}
 }
 
 // hostServers reads the host's file anew each time. That costs far less than the

@@ -15,7 +15,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/accept"
@@ -23,21 +22,19 @@ import (
 )
 
 const (
-	// maxProxied bounds a pod's connections through upstreams. More wait their turn.
+	// maxProxied bounds the connections of one upstream. More wait their turn.
 	maxProxied = 4096
 	// connectTimeout allows for one lost SYN.
 	connectTimeout = 2 * time.Second
 	// shunTime is how long an instance that failed is tried only after the others.
 	shunTime = 10 * time.Second
-	// chunkSize is the most that one direction of a connection holds.
-	chunkSize = 64 << 10
 )
 
 // A proxy passes the connections of one upstream to its service's instances in turn.
 type proxy struct {
 	pod                *Pod
 	namespace, service string
-	slots              *semaphore.Weighted
+	slots              accept.Slots
 	turn               atomic.Uint32
 
 	mu      sync.Mutex // guards shunned
@@ -46,13 +43,13 @@ type proxy struct {
 
 // serveUpstreams must run in the pod's network namespace.
 func (p *Pod) serveUpstreams(ctx context.Context) error {
-	slots := semaphore.NewWeighted(maxProxied)
-	for _, u := range p.config.Upstreams {
+	slots := accept.Divide(maxProxied, len(p.config.Upstreams))
+	for i, u := range p.config.Upstreams {
 		x := &proxy{
 			pod:       p,
 			namespace: strings.ToLower(cmp.Or(u.Namespace, p.config.Namespace)),
 			service:   strings.ToLower(u.Service),
-			slots:     slots,
+			slots:     slots[i],
 			shunned:   map[netip.AddrPort]time.Time{},
 		}
 		x.turn.Store(rand.Uint32()) // so that pods do not all begin with one instance
@@ -76,10 +73,13 @@ func (p *Pod) serveUpstreams(ctx context.Context) error {
 
 func (x *proxy) serve(ctx context.Context, listener net.Listener) {
 	accept.Serve(ctx, listener, x.slots, func(conn net.Conn) {
+		client := conn.(*net.TCPConn)
+		ctx, stop := whileConnected(ctx, client)
+		defer stop()
 		if instance := x.connect(ctx); instance != nil {
-			relay(ctx, conn.(*net.TCPConn), instance.(*net.TCPConn))
+			relay(ctx, client, instance.(*net.TCPConn))
 		} else {
-			reset(conn)
+			reset(client)
 		}
 	})
 }
@@ -130,75 +130,4 @@ func (x *proxy) candidates(endpoints []catalog.Endpoint) []netip.AddrPort {
 func (x *proxy) wouldLoop(target netip.AddrPort) bool {
 	return (target.Addr().IsLoopback() || target.Addr().IsUnspecified()) &&
 		slices.ContainsFunc(x.pod.config.Upstreams, func(u Upstream) bool { return u.Port == target.Port() })
-}
-
-// relay copies in both directions until both have ended, and closes the connections.
-func relay(ctx context.Context, a, b *net.TCPConn) {
-	defer a.Close()
-	defer b.Close()
-	abort := func() {
-		reset(a)
-		reset(b)
-	}
-	defer context.AfterFunc(ctx, abort)()
-
-	pass := func(to, from *net.TCPConn) {
-		if copyStream(to, from) != nil {
-			abort()
-		} else {
-			_ = to.CloseWrite() // if the peer has gone, the other direction ends too
-		}
-	}
-	var back sync.WaitGroup
-	back.Go(func() { pass(a, b) })
-	pass(b, a)
-	back.Wait()
-}
-
-var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
-
-// copyStream holds a buffer only while there is something in it.
-//
-// io.Copy would splice, through a pipe of 1 MiB that it keeps even while idle. With
-// 32 connections those reach fs.pipe-user-pages-soft, and from then on every root
-// process of the node that lacks CAP_SYS_RESOURCE gets pipes of 8 KiB.
-func copyStream(to, from *net.TCPConn) error {
-	raw, err := from.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var (
-		chunk   *[chunkSize]byte
-		n       int
-		readErr error
-	)
-	read := func(fd uintptr) (done bool) {
-		chunk = chunks.Get().(*[chunkSize]byte)
-		n, readErr = unix.Read(int(fd), chunk[:]) // it does not block, so no signal interrupts it
-		if errors.Is(readErr, unix.EAGAIN) {
-			chunks.Put(chunk)
-			return false
-		}
-		return true
-	}
-	for {
-		if err := raw.Read(read); err != nil {
-			return err
-		}
-		if n > 0 {
-			_, err = to.Write(chunk[:n])
-		}
-		chunks.Put(chunk)
-		if n <= 0 || err != nil {
-			return cmp.Or(readErr, err)
-		}
-	}
-}
-
-// reset closes a connection so that the peer sees a failure, not an orderly end.
-func reset(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
-		_ = tcp.SetLinger(0) // fails only if it is closed already
-	}
-	conn.Close()
 }

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -16,9 +15,6 @@ const (
 
 	maxListLength = 32
 	maxWordLength = 253
-	// minDots makes musl search for "service.namespace": unlike glibc, it never
-	// searches for a name that has ndots dots or more.
-	minDots = 2
 )
 
 // TaskDNS is what a job says about one task's DNS. An empty list means the host's.
@@ -30,6 +26,9 @@ type TaskDNS struct {
 
 // ResolvConf returns the content of one task's /etc/resolv.conf. In a pod without
 // a resolver, that is what [PlainResolvConf] returns.
+//
+// It leaves ndots alone, which decides what other names mean. The resolver knows the
+// short names of services even when a client asks for them without searching.
 func (p *Pod) ResolvConf(task TaskDNS) ([]byte, error) {
 	if p.dns == nil {
 		return PlainResolvConf(task, p.config.NetNS == "")
@@ -43,14 +42,10 @@ func (p *Pod) ResolvConf(task TaskDNS) ([]byte, error) {
 		return nil, err
 	}
 	conf.servers = []netip.Addr{addr}
-	jobSetsDots := slices.ContainsFunc(conf.options, isDotsOption)
-	host := readResolvConf(hostResolvConf)
+	host := readHostResolvConf()
 	// The host's timeout is for one of its servers. The resolver may have to try several.
 	host.options = slices.DeleteFunc(host.options, func(option string) bool { return strings.HasPrefix(option, "timeout:") })
 	conf.fillFrom(host)
-	if !jobSetsDots {
-		conf.raiseDots(minDots)
-	}
 	domain := strings.TrimSuffix(p.config.Domain, ".")
 	conf.searches = append([]string{domain}, conf.searches...)
 	// Nomad allows namespaces that are too long for a label, and one would end musl's search.
@@ -68,7 +63,7 @@ func PlainResolvConf(task TaskDNS, hostNetwork bool) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	host := readResolvConf(hostResolvConf)
+	host := readHostResolvConf()
 	if !hostNetwork {
 		host.servers = slices.DeleteFunc(host.servers, isHostOnly)
 		if len(host.servers) == 0 {
@@ -116,6 +111,17 @@ func isNotWord(s string) bool {
 		strings.ContainsFunc(s, func(r rune) bool { return r <= ' ' || r > '~' || r == '#' || r == ';' })
 }
 
+// readHostResolvConf spells out the search domain that glibc and Go take from the
+// host's name when the file has none. A task has a name of its own.
+func readHostResolvConf() resolvConf {
+	conf := readResolvConf(hostResolvConf)
+	hostname, _ := os.Hostname() // without one there is no domain
+	if _, domain, _ := strings.Cut(hostname, "."); len(conf.searches) == 0 && !isNotWord(domain) {
+		conf.searches = []string{domain}
+	}
+	return conf
+}
+
 // readResolvConf takes a file that cannot be read for an empty one, as the C library does.
 func readResolvConf(path string) resolvConf {
 	data, _ := os.ReadFile(path)
@@ -155,17 +161,6 @@ func (c *resolvConf) fillFrom(host resolvConf) {
 	if len(c.options) == 0 {
 		c.options = host.options
 	}
-}
-
-func isDotsOption(option string) bool { return strings.HasPrefix(option, "ndots:") }
-
-func (c *resolvConf) raiseDots(dots int) {
-	for _, option := range c.options {
-		if n, err := strconv.Atoi(strings.TrimPrefix(option, "ndots:")); err == nil && isDotsOption(option) {
-			dots = max(dots, n)
-		}
-	}
-	c.options = append(slices.DeleteFunc(c.options, isDotsOption), "ndots:"+strconv.Itoa(dots))
 }
 
 func (c *resolvConf) format() []byte {

@@ -25,7 +25,10 @@ func listenTCP(at netip.AddrPort) (net.Listener, error) {
 	if at.Addr().Is4() {
 		network = "tcp4"
 	}
-	config := net.ListenConfig{KeepAlive: -1} // the peer is on the same kernel
+	config := net.ListenConfig{
+		KeepAlive: -1, // leaves the listener's in place
+		Control:   func(_, _ string, raw syscall.RawConn) error { return keepAlive(raw) },
+	}
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), network, at.String())
 }

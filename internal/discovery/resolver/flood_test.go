@@ -17,7 +17,7 @@ import (
 )
 
 // A stall is a catalog and another server, which hold each query until release is
-// closed. Only the service "known" takes no waiting.
+// closed. Only the service "known", and other namespaces than "default", take no waiting.
 type stall struct{ entered, release chan struct{} }
 
 func (s stall) hold() {
@@ -28,7 +28,10 @@ func (s stall) hold() {
 	}
 }
 
-func (s stall) Cached(_, name string) (*catalog.Service, bool) {
+func (s stall) Cached(namespace, name string) (*catalog.Service, bool) {
+	if namespace != "default" {
+		return nil, true
+	}
 	return catalog.NewService("default", name, nil), name == "known"
 }
 
@@ -49,7 +52,7 @@ func (s stall) forwarder() Forwarder {
 
 func TestFloodIsBoundedAndSparesCachedNames(t *testing.T) {
 	s := stall{make(chan struct{}), make(chan struct{})}
-	r, err := New("service.nomad", s)
+	r, err := New("service.nomad", "default", s)
 	testenv.Must(t, err)
 	server, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	testenv.Must(t, err)
@@ -109,7 +112,7 @@ func (l *pipeListener) Close() error {
 
 func TestSilentConnectionsAreBoundedAndExpire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r, err := New("service.nomad", stall{})
+		r, err := New("service.nomad", "default", stall{})
 		testenv.Must(t, err)
 		listener := new(pipeListener)
 		go r.ServeTCP(t.Context(), listener, Forwarder{})

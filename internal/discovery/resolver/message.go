@@ -91,6 +91,8 @@ type query struct {
 	tcp          bool
 	// limit is the size of the largest reply that the client takes.
 	limit int
+	// awaits has a service if the reply has to wait for the catalog.
+	awaits subject
 }
 
 // parseQuery reads a packet that passed [isQuery]. Even with an error, the result can be replied to.

@@ -1,5 +1,5 @@
 // Package resolver is the DNS server of one pod. It answers for the domain of
-// services from a catalog and relays every other query.
+// services and for their short names from a catalog, and relays every other query.
 //
 // Its clients are not trusted: whatever they send costs bounded memory, and
 // queries that wait for the catalog never hold up those that do not.
@@ -11,6 +11,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,7 +32,7 @@ const (
 
 // Stats counts queries by what became of them.
 type Stats struct {
-	Answered  uint64 // in the domain of services, found or not
+	Answered  uint64 // in the domain of services, found or not, or the short name of a service
 	Forwarded uint64 // answered by another server
 	Failed    uint64 // malformed, over a limit, or answered by no server
 }
@@ -39,24 +40,28 @@ type Stats struct {
 // Resolver serves any number of sockets, which share its limits.
 type Resolver struct {
 	zone    zone
+	home    string // the pod's namespace as a label, or "" if it cannot be one
 	catalog Catalog
 
-	lookups, forwards, connections *semaphore.Weighted
-	answered, forwarded, failed    atomic.Uint64
+	lookups, forwards           *semaphore.Weighted
+	connections                 accept.Slots
+	answered, forwarded, failed atomic.Uint64
 }
 
-// New returns a resolver for the services under domain.
-func New(domain string, services Catalog) (*Resolver, error) {
+// New returns a resolver for the services under domain, for a pod of a namespace.
+func New(domain, namespace string, services Catalog) (*Resolver, error) {
 	z, err := newZone(domain)
 	if err != nil {
 		return nil, err
 	}
+	home, _ := wireName(strings.ToLower(namespace))
 	return &Resolver{
 		zone:        z,
+		home:        strings.TrimSuffix(home, "\x00"),
 		catalog:     services,
 		lookups:     semaphore.NewWeighted(maxWaiting),
 		forwards:    semaphore.NewWeighted(maxWaiting),
-		connections: semaphore.NewWeighted(maxConnections),
+		connections: accept.NewSlots(maxConnections),
 	}, nil
 }
 
@@ -72,35 +77,45 @@ func (r *Resolver) respond(buf, packet []byte, tcp bool) (response []byte, q que
 	if err != nil {
 		return r.fail(buf, &q, rcodeFormatError), q
 	}
-	s, inZone := r.zone.parse(q.name)
-	switch {
-	case flagsOf(packet)&maskOpcode != 0:
+	if flagsOf(packet)&maskOpcode != 0 {
 		// An update relayed from here would carry the authority of the host's address.
 		return r.fail(buf, &q, rcodeNotImplemented), q
-	case !inZone:
-		return nil, q
-	case q.ednsVersion != 0:
-		return r.fail(buf, &q, rcodeBadVersion), q
-	case q.class != classINET && q.class != classANY:
-		return r.fail(buf, &q, rcodeRefused), q
+	}
+	s, inZone := r.zone.parse(q.name)
+	if !inZone {
+		s = r.zone.parseShort(q.name, r.home)
 	}
 	var service *catalog.Service
 	if s.service != "" {
 		var ok bool
 		if service, ok = r.catalog.Cached(s.namespace, s.service); !ok {
+			q.awaits = s
 			return nil, q
 		}
 	}
-	r.answered.Add(1)
-	return r.zone.answer(buf, &q, s, service), q
+	if !inZone && service == nil {
+		return nil, q
+	}
+	return r.answer(buf, &q, s, service), q
 }
 
-// resolve waits for the catalog or for another server.
+func (r *Resolver) answer(buf []byte, q *query, s subject, service *catalog.Service) []byte {
+	switch {
+	case q.ednsVersion != 0:
+		return r.fail(buf, q, rcodeBadVersion)
+	case q.class != classINET && q.class != classANY:
+		return r.fail(buf, q, rcodeRefused)
+	}
+	r.answered.Add(1)
+	return r.zone.answer(buf, q, s, service)
+}
+
+// resolve waits for the catalog, for another server, or for one and then the other.
 func (r *Resolver) resolve(ctx context.Context, q *query, f Forwarder) []byte {
-	if s, inZone := r.zone.parse(q.name); inZone {
-		service := r.catalog.Lookup(ctx, s.namespace, s.service)
-		r.answered.Add(1)
-		return r.zone.answer(nil, q, s, service)
+	if s := q.awaits; s.service != "" {
+		if service := r.catalog.Lookup(ctx, s.namespace, s.service); service != nil || !s.short {
+			return r.answer(nil, q, s, service)
+		}
 	}
 	response := f.forward(ctx, q)
 	if response == nil {
@@ -148,7 +163,7 @@ func (r *Resolver) ServeUDP(ctx context.Context, conn *net.UDPConn, f Forwarder)
 // resolveLater replies from another goroutine, unless too many are waiting already.
 func (r *Resolver) resolveLater(ctx context.Context, waiting *sync.WaitGroup, q query, f Forwarder, conn *net.UDPConn, client netip.AddrPort) bool {
 	slots := r.forwards
-	if _, inZone := r.zone.parse(q.name); inZone {
+	if q.awaits.service != "" {
 		slots = r.lookups
 	}
 	if !slots.TryAcquire(1) {

@@ -23,13 +23,17 @@ func FuzzRespond(f *testing.F) {
 	for i := range 200 {
 		instances = append(instances, catalog.Instance{Address: fmt.Sprint("10.0.0.", i), Port: 80})
 	}
-	r, err := New("service.nomad", everyName{catalog.NewService("default", "web", instances)})
+	r, err := New("service.nomad", "default", everyName{catalog.NewService("default", "web", instances)})
 	if err != nil {
 		f.Fatal(err)
 	}
-	for _, name := range []string{"", "web.default.", "_web._tcp.default.", "0a000001.web.default.", "a.b.c.d."} {
+	names := []string{".", "web.", "web.default.", "_web._tcp."}
+	for _, prefix := range []string{"", "web.default.", "_web._tcp.default.", "0a000001.web.default.", "a.b.c.d."} {
+		names = append(names, prefix+"service.nomad.")
+	}
+	for _, name := range names {
 		for i, qtype := range []uint16{dns.TypeA, dns.TypeSRV, dns.TypeSOA, dns.TypeANY} {
-			packet, err := new(dns.Msg).SetQuestion(name+"service.nomad.", qtype).SetEdns0(uint16(700*i), true).Pack()
+			packet, err := new(dns.Msg).SetQuestion(name, qtype).SetEdns0(uint16(700*i), true).Pack()
 			if err != nil {
 				f.Fatal(err)
 			}

@@ -43,6 +43,7 @@ type subject struct {
 	namespace, service string     // empty if the name has none of the zone's forms
 	srvOnly            bool       // the _tcp form
 	addr               netip.Addr // valid in the <address> form
+	short              bool       // the name lacks the zone, and means something else unless the service exists
 }
 
 // parse reports whether a name is in the zone, and what it refers to.
@@ -75,6 +76,22 @@ func (z zone) parse(name string) (s subject, inZone bool) {
 		}
 	}
 	return s, true
+}
+
+// parseShort reads a name outside the zone as a pod's search path would complete it,
+// where home is the label of the pod's namespace. The result has no service unless the name is
+// <service> or _<service>._tcp, with or without a namespace after it.
+//
+// Clients ask for a name with ndots dots as it is, and musl never searches for it.
+func (z zone) parseShort(name, home string) subject {
+	labels := strings.TrimSuffix(name, "\x00")
+	for _, suffix := range [...]string{home, ""} {
+		if s, _ := z.parse(labels + suffix + string(z)); s.service != "" && !s.addr.IsValid() {
+			s.short = true
+			return s
+		}
+	}
+	return subject{}
 }
 
 // answer replies to a query about s, where service is what the catalog found.
@@ -110,7 +127,7 @@ func (z zone) answer(buf []byte, q *query, s subject, service *catalog.Service) 
 	}
 	if s.apex && q.qtype == typeSOA {
 		z.addSOA(&r, answers, q)
-	} else if answers.count(r.buf) == 0 {
+	} else if answers.count(r.buf) == 0 && !s.short {
 		z.addSOA(&r, authorities, q)
 	}
 	return r.finish()
