@@ -23,7 +23,7 @@ export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
 export PODNS_CNI_PATH          ?= $(PODNS_TOOLS)/cni
 
 .NOTPARALLEL:
-.PHONY: help build build-failpoints demo dist proto lint vet test test-unit test-root test-e2e test-vm soak bench clean need-root
+.PHONY: help build build-failpoints build-releases demo dist proto lint vet test test-unit test-root test-e2e test-vm soak bench clean need-root
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -33,6 +33,10 @@ build: deps-build ## Build the static binary, bin/podns
 
 build-failpoints: deps-build
 	go build -trimpath -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)' -o bin/podns-failpoints .
+
+# Only the upgrade test needs these, and it repeats the error if one cannot be built.
+build-releases:
+	@scripts/build-releases >/dev/null || true
 
 demo: need-root deps-demo build ## Show a pod at work on a throwaway Nomad (root)
 	@scripts/isolate scripts/demo
@@ -62,7 +66,7 @@ test-root: need-root deps-test build build-failpoints ## Run the packages' tests
 	$(RACE) $(ISOLATE) $(TESTFLAGS) $(PACKAGES)
 
 # These tests mostly wait for Nomad, so more of them run at once than there are cores.
-test-e2e: need-root deps-test build build-failpoints ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
+test-e2e: need-root deps-test build build-failpoints build-releases ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
 	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
 
 test-vm: need-root deps-test build build-failpoints ## Test on cgroup v2, under QEMU with Debian's kernel (root)

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -74,7 +75,7 @@ func (n *Node) install(tb testing.TB) {
 		if n.config.Failpoints {
 			variable = "PODNS_FAILPOINTS_BINARY"
 		}
-		n.InstallPodns(tb, fromMake(tb, variable))
+		n.InstallPodns(tb, cmp.Or(n.config.Binary, fromMake(tb, variable)))
 		n.ConfigurePlugin(tb, n.config.Plugin)
 		n.WriteFile(tb, CNIConfigDir+"/podns.conflist", conflist)
 	}

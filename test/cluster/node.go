@@ -34,6 +34,7 @@ type NodeConfig struct {
 	Agent  string            // more configuration for the agent, as HCL; it wins over the harness's
 	Env    []string          // the agent's environment beyond PATH and HOME, as NAME=value
 	Files  map[string]string // written before the agent first starts, by absolute path
+	Binary string            // the podns to install, if not the current one
 
 	NoCNI      bool // leave out the reference CNI plugins
 	NoPodns    bool // leave out podns: its binary, its block and its conflist
