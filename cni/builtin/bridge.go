@@ -31,13 +31,13 @@ type bridge struct {
 }
 
 func openBridge(name string) (_ *bridge, err error) {
-	b := &bridge{name: name}
+	b := &bridge{name: name, sweep: sweep{Bridge: name}}
 	defer func() {
 		if err != nil {
 			b.close()
 		}
 	}()
-	for _, dir := range []string{"leases", "addrs"} {
+	for _, dir := range []string{"leases", "addrs", "unswept"} {
 		if err := os.MkdirAll(b.path(dir), 0o700); err != nil {
 			return nil, err
 		}

@@ -54,7 +54,7 @@ func TestUnusedNetworkLeavesTheHostAlone(t *testing.T) {
 	testenv.Must(t, n.Publish())
 	testenv.Must(t, n.Del("stranger"))
 	testenv.Must(t, errors.Join(n.Diagnose()...))
-	if rules := sh(t, "nft list ruleset"); rules != "" || exists("/sys/class/net/podns0") {
+	if rules := sh(t, "nft list ruleset"); rules != "" || present("/sys/class/net/podns0") {
 		t.Fatalf("the bridge or rules were made:\n%s", rules)
 	}
 }

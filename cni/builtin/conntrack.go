@@ -4,104 +4,107 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 
-	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
-	rtnetlink "github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
 const (
-	ctaFilter          = 25
-	ctaFilterOrigFlags = 1
-	filterByProtocol   = 1 << 3
+	ctaFilter           = 25
+	ctaFilterOrigFlags  = 1
+	ctaFilterReplyFlags = 2
+	filterBySource      = 1 << 0
+	filterByProtocol    = 1 << 3
 )
 
-// The kernel translates only a flow's first packet, so a UDP client that keeps
-// sending from one socket would never reach a port's new owner: its flow has to be
-// deleted. Finding flows walks the whole conntrack table, which takes milliseconds
-// even when it is empty, and Nomad maps every port for UDP. So a rule notes the
-// ports that UDP has ever come to, and all others skip the walk.
-
-func (t *table) seenPorts() *nftables.Set {
-	return &nftables.Set{Table: t.Table, Name: "udp_seen", KeyType: nftables.TypeInetService, Dynamic: true}
+// A flow is an entry of the kernel's connection tracking table.
+type flow struct {
+	protocol uint8
+	// orig is how its first packet arrived, and reply how an answer will. They mirror
+	// each other unless the flow is translated.
+	orig, reply tuple
+	attrs       []byte // as listed, with an id that a later flow on the same ports lacks
 }
 
-// mayHaveFlows returns the bindings that [forgetFlows] could find something for.
-func (t *table) mayHaveFlows(bindings []binding) []binding {
-	return slices.DeleteFunc(slices.Clone(bindings), func(x binding) bool {
-		return x.Protocol != unix.IPPROTO_UDP || !t.seen(x.Host.Port())
-	})
+// A tuple is one direction of a flow. Protocols without ports have port 0.
+type tuple struct{ src, dst netip.AddrPort }
+
+// has reports whether a pod's address is at either end. Whatever the translation,
+// the pod is the source in one of the two directions.
+func (f flow) has(addr netip.Addr) bool {
+	return f.orig.src.Addr() == addr || f.reply.src.Addr() == addr
 }
 
-// seen looks up one element; package nftables can only list them all.
-func (t *table) seen(port uint16) bool {
-	list := nl.NewRtAttr(unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_LIST_ELEMENTS, nil)
-	list.AddRtAttr(unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, nil).
-		AddRtAttr(unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_KEY, nil).
-		AddRtAttr(unix.NFTA_DATA_VALUE, binary.BigEndian.AppendUint16(nil, port))
-	_, err := t.socket.Execute(netlink.Message{
-		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETSETELEM, Flags: netlink.Request},
-		Data: slices.Concat(
-			[]byte{byte(t.Family), unix.NFNETLINK_V0, 0, 0},
-			nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_TABLE, nl.ZeroTerminated(t.Name)).Serialize(),
-			nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_SET, nl.ZeroTerminated(t.seenPorts().Name)).Serialize(),
-			list.Serialize()),
-	})
-	return !errors.Is(err, unix.ENOENT)
-}
-
-// adoptFlows deals with the flows that began while the rules were missing. It notes
-// their ports, and deletes those that should have gone to a pod.
-func (t *table) adoptFlows(subnets []netip.Prefix, bindings []binding) error {
-	var families []family
-	for _, subnet := range subnets {
-		families = append(families, familyOf(subnet.Addr()))
+// listFlows returns at least the flows that pass filter, which kernels before 5.8
+// ignore. netlink's ConntrackDeleteFilters would fetch every flow of the node.
+func listFlows(conn *netlink.Conn, f family, filter []byte) ([]flow, error) {
+	messages, err := conn.Execute(conntrackRequest(f, nl.IPCTNL_MSG_CT_GET, netlink.Dump, filter))
+	if err != nil {
+		return nil, fmt.Errorf("list flows, which needs the kernel's nf_conntrack_netlink: %w", err)
 	}
-	ports := map[uint16]nftables.SetElement{}
-	err := deleteFlows(t.socket, families, func(to binding) bool {
-		ports[to.Host.Port()] = nftables.SetElement{Key: binary.BigEndian.AppendUint16(nil, to.Host.Port())}
-		return servedBy(bindings, to)
-	})
-	for chunk := range slices.Chunk(slices.Collect(maps.Values(ports)), elementsPerMessage) {
-		err = errors.Join(err, t.conn.SetAddElements(t.seenPorts(), chunk))
+	flows := make([]flow, len(messages))
+	for i, m := range messages {
+		flows[i] = parseFlow(m.Data[nl.SizeofNfgenmsg:])
 	}
-	return errors.Join(err, t.commit())
+	return flows, nil
 }
 
-// forgetFlows makes the kernel translate UDP traffic to these ports afresh.
-func (t *table) forgetFlows(bindings []binding) error {
-	var families []family
-	for _, x := range bindings {
-		families = append(families, familyOf(x.Host.Addr()))
-	}
-	return deleteFlows(t.socket, families, func(to binding) bool { return servedBy(bindings, to) })
-}
-
-// deleteFlows deletes the UDP flows whose original destination is unwanted. The
-// kernel is asked for UDP only: netlink's ConntrackDeleteFilters would fetch and
-// decode every TCP connection of the node as well.
-func deleteFlows(conn *netlink.Conn, families []family, unwanted func(to binding) bool) error {
+// udpFlows returns the UDP flows of the families.
+func udpFlows(conn *netlink.Conn, families []family) (all []flow, err error) {
+	filter := tupleFilter(nl.CTA_TUPLE_ORIG, filterByProtocol, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
 	slices.Sort(families)
 	for _, f := range slices.Compact(families) {
-		flows, err := conn.Execute(conntrackRequest(f, nl.IPCTNL_MSG_CT_GET, netlink.Dump, udpFilter()))
+		flows, err := listFlows(conn, f, filter)
 		if err != nil {
-			return fmt.Errorf("list UDP flows, which needs the kernel's nf_conntrack_netlink: %w", err)
+			return nil, err
 		}
-		for _, flow := range flows {
-			attrs := flow.Data[nl.SizeofNfgenmsg:]
-			if to, ok := udpDestination(attrs); !ok || !unwanted(to) {
-				continue
+		all = append(all, flows...)
+	}
+	return slices.DeleteFunc(all, func(f flow) bool { return f.protocol != unix.IPPROTO_UDP }), nil
+}
+
+// fewFlows is how many are cheaper to fetch than to walk the table once more.
+const fewFlows = 1000
+
+// flowsOf returns at least the flows that have one of addrs.
+func flowsOf(conn *netlink.Conn, addrs []netip.Addr) (all []flow, err error) {
+	if len(addrs) == 0 {
+		return nil, nil
+	}
+	if count, _ := strconv.Atoi(sysctl("netfilter/nf_conntrack_count")); count <= fewFlows {
+		return listFlows(conn, unix.NFPROTO_UNSPEC, nil)
+	}
+	if slices.ContainsFunc(addrs, netip.Addr.Is6) { // many kernels compare a filter's IPv6 address backwards
+		if all, err = listFlows(conn, ipv6, nil); err != nil {
+			return nil, err
+		}
+	}
+	for _, addr := range slices.DeleteFunc(slices.Clone(addrs), netip.Addr.Is6) {
+		for _, direction := range []int{nl.CTA_TUPLE_ORIG, nl.CTA_TUPLE_REPLY} {
+			flows, err := listFlows(conn, ipv4, tupleFilter(direction, filterBySource, nl.CTA_TUPLE_IP, nl.CTA_IP_V4_SRC, addr.AsSlice()))
+			if err != nil {
+				return nil, err
 			}
-			_, err := conn.Execute(conntrackRequest(f, nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, attrs))
-			if err != nil && !errors.Is(err, unix.ENOENT) {
-				return fmt.Errorf("forget a UDP flow: %w", err)
-			}
+			all = append(all, slices.DeleteFunc(flows, func(f flow) bool { return !f.has(addr) })...)
+		}
+	}
+	return all, nil
+}
+
+// deleteFlows deletes those of flows that are unwanted.
+func deleteFlows(conn *netlink.Conn, flows []flow, unwanted func(flow) bool) error {
+	for _, f := range flows {
+		if !unwanted(f) {
+			continue
+		}
+		_, err := conn.Execute(conntrackRequest(familyOf(f.orig.src.Addr()), nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, f.attrs))
+		if err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("forget the flow from %s to %s: %w", f.orig.src, f.orig.dst, err)
 		}
 	}
 	return nil
@@ -114,32 +117,40 @@ func conntrackRequest(f family, verb netlink.HeaderType, flags netlink.HeaderFla
 	}
 }
 
-func udpFilter() []byte {
-	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
-	tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil).AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
+// tupleFilter asks for the flows that have value in one field of one part of a direction's tuple.
+func tupleFilter(direction int, flag uint32, part, field int, value []byte) []byte {
+	match := nl.NewRtAttr(unix.NLA_F_NESTED|direction, nil)
+	match.AddRtAttr(unix.NLA_F_NESTED|part, nil).AddRtAttr(field, value)
+	flags := ctaFilterOrigFlags
+	if direction == nl.CTA_TUPLE_REPLY {
+		flags = ctaFilterReplyFlags
+	}
 	filter := nl.NewRtAttr(unix.NLA_F_NESTED|ctaFilter, nil)
-	filter.AddRtAttr(ctaFilterOrigFlags, nl.Uint32Attr(filterByProtocol))
-	return append(tuple.Serialize(), filter.Serialize()...)
+	filter.AddRtAttr(flags, nl.Uint32Attr(flag))
+	return append(match.Serialize(), filter.Serialize()...)
 }
 
-func udpDestination(flow []byte) (binding, bool) {
-	tuple := attribute(flow, nl.CTA_TUPLE_ORIG)
-	ip, transport := attribute(tuple, nl.CTA_TUPLE_IP), attribute(tuple, nl.CTA_TUPLE_PROTO)
-	addr, ok := netip.AddrFromSlice(slices.Concat(attribute(ip, nl.CTA_IP_V4_DST), attribute(ip, nl.CTA_IP_V6_DST)))
-	protocol, port := attribute(transport, nl.CTA_PROTO_NUM), attribute(transport, nl.CTA_PROTO_DST_PORT)
-	if !ok || !slices.Equal(protocol, []byte{unix.IPPROTO_UDP}) || len(port) != 2 { // before 5.8, the filter is ignored
-		return binding{}, false
+func parseFlow(attrs []byte) flow {
+	orig := attribute(attrs, nl.CTA_TUPLE_ORIG)
+	f := flow{orig: parseTuple(orig), reply: parseTuple(attribute(attrs, nl.CTA_TUPLE_REPLY)), attrs: attrs}
+	if number := attribute(attribute(orig, nl.CTA_TUPLE_PROTO), nl.CTA_PROTO_NUM); len(number) == 1 {
+		f.protocol = number[0]
 	}
-	return binding{Protocol: unix.IPPROTO_UDP, Host: netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))}, true
+	return f
 }
 
-func servedBy(bindings []binding, to binding) bool {
-	if !slices.ContainsFunc(bindings, to.overlaps) {
-		return false
+func parseTuple(attrs []byte) tuple {
+	ip, transport := attribute(attrs, nl.CTA_TUPLE_IP), attribute(attrs, nl.CTA_TUPLE_PROTO)
+	end := func(addr4, addr6, port uint16) netip.AddrPort {
+		addr, _ := netip.AddrFromSlice(slices.Concat(attribute(ip, addr4), attribute(ip, addr6)))
+		var number [2]byte
+		copy(number[:], attribute(transport, port))
+		return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(number[:]))
 	}
-	// Publishing port 53 must not cut off queries to other hosts' port 53.
-	routes, err := rtnetlink.RouteGet(to.Host.Addr().AsSlice())
-	return err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
+	return tuple{
+		src: end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT),
+		dst: end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT),
+	}
 }
 
 // attribute returns the value of one netlink attribute in data, or nil.

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/netip"
 	"os"
@@ -16,6 +15,7 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
+	"github.com/vishvananda/netlink"
 
 	"podns/internal/testenv"
 	"podns/netns"
@@ -74,6 +74,7 @@ func freshHost(tb testing.TB) {
 			for link in $(ls /sys/class/net); do [ $link = lo ] || ip link set $link group 7 || true; done
 			ip link del group 7 || true
 			echo 0 >/proc/sys/net/ipv4/ip_forward; echo 0 >/proc/sys/net/ipv6/conf/all/forwarding`)
+		testenv.Must(tb, netlink.ConntrackTableFlush(netlink.ConntrackTable))
 	})
 }
 
@@ -195,11 +196,6 @@ func nothingLeft(tb testing.TB) {
 		}
 		return nil
 	})
-}
-
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
 }
 
 // plugin calls the plugin as a runtime would. keys are added to its configuration.

@@ -100,7 +100,7 @@ func (b *bridge) setPorts(l *lease, ports []Port) error {
 		return err
 	}
 	failpoint.Hit("builtin.bound")
-	return b.table.forgetFlows(b.table.mayHaveFlows(added))
+	return b.table.redirectFlows(added)
 }
 
 // forward adds the elements of bindings that are in a saved lease.
@@ -146,7 +146,7 @@ func (b *bridge) unbind(l *lease, gone []binding) error {
 	}
 	tableErr := b.table.remove(gone)
 	failpoint.Hit("builtin.unbound")
-	b.sweep.Flows = append(b.sweep.Flows, b.table.mayHaveFlows(gone)...)
+	b.sweep.Ports = append(b.sweep.Ports, gone...)
 	l.Bindings = without(l.Bindings, gone)
 	if err := b.saveLease(l); err != nil {
 		return err

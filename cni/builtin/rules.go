@@ -48,9 +48,11 @@ func (t *table) chains(subnets []netip.Prefix) []chain {
 	)
 	// Just before iptables' NAT, so that a rule which another network left behind
 	// cannot keep a port, or keep its flows from being noted.
-	early := nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest - 1)
+	early := func(priority *nftables.ChainPriority) *nftables.ChainPriority {
+		return nftables.ChainPriorityRef(*priority - 1)
+	}
 
-	ports := []rule{noteUDPPort(t.seenPorts().Name)}
+	ports := []rule{noteUDPPort(t.seenPorts().Name, destination)}
 	for _, m := range portMaps() {
 		ports = append(ports, m.translate(t.set(m).Name))
 	}
@@ -73,13 +75,15 @@ func (t *table) chains(subnets []netip.Prefix) []chain {
 			slices.Concat(fromBridge, address(destination, loopback4), drop),
 			slices.Concat(fromBridge, address(source, loopback4), drop)),
 		// A port on 127.0.0.1 is not for a neighbour that sends that address our way.
-		hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, early,
+		hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, early(nftables.ChainPriorityNATDest),
 			slices.Concat(address(destination, loopback4), skip),
 			slices.Concat(toHost(), toPorts)),
 		// Linux never routes ::1. A refusal sends clients of "localhost" on to IPv4.
-		hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, early,
+		hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, early(nftables.ChainPriorityNATDest),
 			slices.Concat(address(destination, loopback6), skip),
 			slices.Concat(toHost(), toPorts)),
+		hook("senders", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, early(nftables.ChainPriorityNATSource),
+			noteUDPPort(t.seenPorts().Name, source)),
 		hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource, sources...),
 	}
 }
@@ -91,7 +95,7 @@ const (
 	word    = unix.NFT_REG32_00
 )
 
-// A side is one of a packet's addresses, in the order of the IP header.
+// A side is one of a packet's ends, in the order of the IP and transport headers.
 type side uint32
 
 const (
@@ -149,23 +153,26 @@ func wasTranslated() rule {
 	}
 }
 
-// noteUDPPort is "add @NAME { udp dport }".
-func noteUDPPort(name string) rule {
-	return rule{
+// noteUDPPort is "add @NAME { udp dport }", or "udp sport < 32768 add @NAME { udp sport }".
+func noteUDPPort(name string, s side) rule {
+	r := rule{
 		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch},
 		&expr.Cmp{Register: scratch, Data: []byte{unix.IPPROTO_UDP}},
-		destinationPort(scratch),
-		&expr.Dynset{SetName: name, SrcRegKey: scratch, Operation: unix.NFT_DYNSET_OP_ADD},
+		loadPort(s, scratch),
 	}
+	if s == source {
+		r = append(r, &expr.Cmp{Op: expr.CmpOpLt, Register: scratch, Data: binary.BigEndian.AppendUint16(nil, firstEphemeralPort)})
+	}
+	return append(r, &expr.Dynset{SetName: name, SrcRegKey: scratch, Operation: unix.NFT_DYNSET_OP_ADD})
 }
 
-func destinationPort(register uint32) *expr.Payload {
-	return &expr.Payload{Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2, DestRegister: register}
+func loadPort(s side, register uint32) *expr.Payload {
+	return &expr.Payload{Base: expr.PayloadBaseTransportHeader, Offset: 2 * uint32(s), Len: 2, DestRegister: register}
 }
 
 // translate is "dnat to meta l4proto . th dport [. ip daddr] map @NAME".
 func (m portMap) translate(name string) rule {
-	r := append(m.match(), &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch}, destinationPort(word+1))
+	r := append(m.match(), &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: scratch}, loadPort(destination, word+1))
 	host := m.load(destination, word+2)
 	if !m.anyAddr {
 		r = append(r, host)

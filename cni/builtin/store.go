@@ -24,6 +24,7 @@ import (
 //	  cursor                  the slot to try next
 //	  leases/ID               a pod's addresses and ports
 //	  addrs/IP                a symlink to the lease that has this address
+//	  unswept/IP              that symlink once it is freed, until the address's flows are deleted
 //	  ports/6-80/ID           empty: this lease may have TCP port 80 on some address
 const (
 	stateRoot     = "/run/podns/net"
@@ -67,6 +68,13 @@ type lease struct {
 // damaged reports that nothing is known of the lease but its ID.
 func (l *lease) damaged() bool { return l.Interface == "" }
 
+func (l *lease) addrs() (addrs []netip.Addr) {
+	for _, addr := range l.Addrs {
+		addrs = append(addrs, addr.Prefix.Addr())
+	}
+	return addrs
+}
+
 func readRecord[T any](path string) (T, error) {
 	var (
 		record T
@@ -98,6 +106,23 @@ func names(dir string) ([]string, error) {
 		}
 	}
 	return list, err
+}
+
+// listAddrs is names for a directory whose entries are addresses.
+func listAddrs(dir string) (addrs []netip.Addr, err error) {
+	list, err := names(dir)
+	for _, name := range list {
+		if addr, err := netip.ParseAddr(name); err == nil {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs, err
+}
+
+// present is false only on proof, and does not follow a symlink.
+func present(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
 }
 
 // eachBridge calls fn with each bridge that has been used since boot, locked.
@@ -166,26 +191,27 @@ func (b *bridge) saveLease(l *lease) error {
 	return atomicfile.WriteJSON(b.path("leases", l.ID), l)
 }
 
-func (b *bridge) eraseLease(l *lease) error {
-	var paths []string
-	for _, addr := range l.Addrs {
-		paths = append(paths, b.addrPath(addr))
-	}
+func (b *bridge) eraseLease(l *lease) (err error) {
+	addrs := l.addrs()
 	if l.damaged() {
-		paths, _ = filepath.Glob(b.path("addrs", "*")) // the pattern is valid
+		if addrs, err = listAddrs(b.path("addrs")); err != nil {
+			return err
+		}
 	}
-	for _, path := range paths {
+	for _, addr := range addrs {
 		// After a crash inside allocate, the address may have gone to another pod.
-		if target, _ := os.Readlink(path); filepath.Base(target) == l.ID {
-			if err := os.Remove(path); err != nil {
+		if target, _ := os.Readlink(b.addrPath(addr)); filepath.Base(target) == l.ID {
+			if err := os.Rename(b.addrPath(addr), b.unsweptPath(addr)); err != nil {
 				return err
 			}
+			b.sweep.Addrs = true
 		}
 	}
 	return os.RemoveAll(b.path("leases", l.ID))
 }
 
-func (b *bridge) addrPath(addr Address) string { return b.path("addrs", addr.Prefix.Addr().String()) }
+func (b *bridge) addrPath(addr netip.Addr) string    { return b.path("addrs", addr.String()) }
+func (b *bridge) unsweptPath(addr netip.Addr) string { return b.path("unswept", addr.String()) }
 
 // allocate gives l addresses and saves it. It goes round the subnet, so the first
 // slot that it tries is nearly always free and a freed address rests before reuse.
@@ -205,21 +231,28 @@ func (b *bridge) allocate(l *lease, s Settings) error {
 		return err
 	}
 	failpoint.Hit("builtin.leased")
-	for _, addr := range l.Addrs {
+	// The cursor moves first, so that an address which cannot be swept fails only this pod.
+	if err := os.WriteFile(b.path("cursor"), []byte(strconv.Itoa(slot+1)), 0o600); err != nil {
+		return err
+	}
+	if err := b.sweepAddrs(l.addrs()); err != nil { // in case their last owner's sweep is late, or lost
+		return err
+	}
+	for _, addr := range l.addrs() {
 		path := b.addrPath(addr)
 		if err := errors.Join(os.RemoveAll(path), os.Symlink("../leases/"+l.ID, path)); err != nil {
 			return err
 		}
 	}
 	failpoint.Hit("builtin.addressed")
-	return os.WriteFile(b.path("cursor"), []byte(strconv.Itoa(slot+1)), 0o600)
+	return nil
 }
 
 func (b *bridge) freeSlot(s Settings) (int, error) {
 	text, _ := os.ReadFile(b.path("cursor")) // only a hint
 	cursor, _ := strconv.ParseUint(string(text), 10, 16)
 	taken := func(addr Address) bool {
-		_, err := os.Stat(b.addrPath(addr))
+		_, err := os.Stat(b.addrPath(addr.Prefix.Addr()))
 		return !errors.Is(err, fs.ErrNotExist)
 	}
 	for i := range s.capacity() {

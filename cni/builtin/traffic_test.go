@@ -13,7 +13,7 @@ func TestPortsAnswerFromEverywhere(t *testing.T) {
 	for name, filter := range map[string]string{"plain bridge": "0", "br_netfilter": "1"} {
 		t.Run(name, func(t *testing.T) {
 			freshHost(t)
-			if exists(sysctlRoot + "bridge") {
+			if present(sysctlRoot + "bridge") {
 				testenv.Must(t, setSysctl("bridge/bridge-nf-call-iptables", filter))
 				testenv.Must(t, setSysctl("bridge/bridge-nf-call-ip6tables", filter))
 			} else if filter == "1" {
