@@ -70,6 +70,39 @@ func TestNodeLogins(t *testing.T) {
 	})
 }
 
+func TestDockerConfigWithoutALogin(t *testing.T) {
+	ref := newRegistry(t).push("a:1", saying("x"))
+	for _, config := range []string{"", " \n", "{}", `{"auths":null}`, `{"auths":{"other.test":{"auth":"!"}}}`} {
+		t.Run(config, func(t *testing.T) {
+			path := writeFile(t, t.TempDir()+"/config.json", []byte(config), 0o600)
+			acquire(t, newStore(t, Options{AuthConfig: path}), "", Request{Ref: ref})
+		})
+	}
+}
+
+func TestUnreadableDockerConfigIsNamedWithTheReason(t *testing.T) {
+	r, dir := newRegistry(t), t.TempDir()
+	ref := r.push("a:1", saying("x"))
+	config := func(name, text string) string {
+		return writeFile(t, filepath.Join(dir, name), []byte(strings.ReplaceAll(text, "HOST", r.host())), 0o600)
+	}
+	for path, reason := range map[string]string{
+		dir:             "is a directory",
+		dir + "/absent": "no such file",
+		config("syntax", "{\n\"auths\": ~secret}"):           "JSON breaks off at line 2, column 10",
+		config("cut", `{"auths":{"secret`):                   "JSON breaks off at line 1, column 17",
+		config("list", `["secret"]`):                         "unexpected array",
+		config("type", `{"auths":"secret"}`):                 `unexpected string in "auths"`,
+		config("field", `{"auths":{"HOST":{"password":1}}}`): `unexpected number in "password"`,
+		config("auth", `{"auths":{"HOST":{"auth":"~"}}}`):    r.host() + `: "auth" is not`,
+	} {
+		err := refusal(t, newStore(t, Options{AuthConfig: path}), Request{Ref: ref}, path, reason)
+		if text := err.Error(); strings.Contains(text, "secret") || strings.Contains(text, "~") {
+			t.Errorf("the error quotes the file: %v", err)
+		}
+	}
+}
+
 func TestTokenLoginAndRedirectedBlobs(t *testing.T) {
 	s, r, storage := newStore(t, Options{}), newRegistry(t), newRegistry(t)
 	storage.push("a:1", saying("x"))

@@ -1,0 +1,87 @@
+package registry
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+)
+
+// dockerConfig is the part of docker's config.json that concerns logins.
+type dockerConfig struct {
+	// Auths are decoded when needed, so that a damaged one harms only its own registry.
+	Auths       map[string]json.RawMessage `json:"auths"`
+	CredHelpers map[string]string          `json:"credHelpers"`
+	CredsStore  string                     `json:"credsStore"`
+}
+
+func loginFromFile(ctx context.Context, path, host string) (Login, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return Login{}, fmt.Errorf("read auth_config: %w", err)
+	}
+	invalid := func(reason string) error {
+		return fmt.Errorf("read auth_config %q: not a valid docker config file: %s", path, reason)
+	}
+	var config dockerConfig
+	if err := decode(data, &config); err != nil {
+		return Login{}, invalid(whyInvalid(data, err))
+	}
+	if helper := cmp.Or(forHost(config.CredHelpers, host), config.CredsStore); helper != "" {
+		if login, err := loginFromHelper(ctx, helper, host); err != nil || !anonymous(login) {
+			return login, err
+		}
+	}
+	var login Login
+	entry := forHost(config.Auths, host)
+	if err := decode(entry, &login); err != nil {
+		return Login{}, invalid(fmt.Sprintf("the entry for %s: %s", host, whyInvalid(entry, err)))
+	}
+	return login, nil
+}
+
+// decode takes an empty document for one that sets nothing, as docker does.
+func decode[T dockerConfig | Login](data []byte, into *T) error {
+	if len(bytes.TrimSpace(data)) == 0 {
+		return nil
+	}
+	return json.Unmarshal(data, into)
+}
+
+// whyInvalid stands in for the decoder's error, which can quote the file. Jobs read it.
+func whyInvalid(data []byte, err error) string {
+	var (
+		syntax   *json.SyntaxError
+		mismatch *json.UnmarshalTypeError
+	)
+	switch {
+	case errors.As(err, &syntax):
+		read := data[:syntax.Offset]
+		line, column := 1+bytes.Count(read, []byte("\n")), len(read)-1-bytes.LastIndexByte(read, '\n')
+		return fmt.Sprintf("the JSON breaks off at line %d, column %d", line, column)
+	case errors.As(err, &mismatch) && mismatch.Field == "":
+		return fmt.Sprintf("unexpected %s in place of an object", mismatch.Value)
+	case errors.As(err, &mismatch):
+		return fmt.Sprintf("unexpected %s in %q", mismatch.Value, mismatch.Field)
+	}
+	return `"auth" is not "user:password" in base64`
+}
+
+// forHost looks a registry up in a table whose keys may be URLs.
+func forHost[T any](table map[string]T, host string) T {
+	value, ok := table[host]
+	if ok {
+		return value
+	}
+	for _, key := range slices.Sorted(maps.Keys(table)) {
+		if canonicalHost(key) == host {
+			return table[key]
+		}
+	}
+	return value
+}
