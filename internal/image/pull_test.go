@@ -143,7 +143,7 @@ func TestEveryDigestIsVerified(t *testing.T) {
 func TestUnknownImageNamesTheReason(t *testing.T) {
 	s, r := newStore(t, Options{}), newRegistry(t)
 	ref := r.host() + "/nope:1"
-	equal(t, "temporary", Temporary(refusal(t, s, Request{Ref: ref}, ref, "manifest unknown", "check the image's name")), false)
+	equal(t, "temporary", Temporary(refusal(t, s, Request{Ref: ref}, ref, "manifest unknown", "check the image's name")), true)
 	equal(t, "attempts", r.count("GET", "manifests"), 1)
 
 	r.intercept(func(w http.ResponseWriter, _ *http.Request) bool {
@@ -153,6 +153,47 @@ func TestUnknownImageNamesTheReason(t *testing.T) {
 	if err := refusal(t, s, Request{Ref: ref}, "400"); strings.Contains(err.Error(), "internal page") {
 		t.Errorf("the error quotes a server that is no registry: %v", err)
 	}
+}
+
+// Registries differ in how they deny an image that they do not have yet.
+func TestImageThatIsPushedLaterIsWorthARestart(t *testing.T) {
+	img := saying("x")
+	for name, c := range map[string]struct {
+		suffix    string
+		status    int
+		temporary bool
+	}{
+		"unknown tag":               {"manifests/1", http.StatusNotFound, true},
+		"unknown layer":             {digestOf(img.blobs[0]).Hex, http.StatusNotFound, true},
+		"forbidden repository":      {"manifests/1", http.StatusForbidden, true},
+		"no token for a repository": {"/token", http.StatusForbidden, true},
+		"token that opens nothing":  {"manifests/1", http.StatusUnauthorized, true},
+		"refused login":             {"/token", http.StatusUnauthorized, false},
+		"bad request":               {"manifests/1", http.StatusBadRequest, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, r := newStore(t, Options{}), newRegistry(t)
+			r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+				w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="%s/token"`, r.URL))
+				switch {
+				case strings.HasSuffix(req.URL.Path, c.suffix):
+					w.WriteHeader(c.status)
+				case req.URL.Path == "/token":
+					must(fmt.Fprint(w, `{"token":"granted"}`))
+				case req.URL.Path == "/v2/":
+					w.WriteHeader(http.StatusUnauthorized)
+				default:
+					return false
+				}
+				return true
+			})
+			req := Request{Ref: r.push("a:1", img)}
+			equal(t, "temporary", Temporary(refusal(t, s, req, strconv.Itoa(c.status))), c.temporary)
+			r.intercept(nil)
+			acquire(t, s, "", req)
+		})
+	}
+	equal(t, "a bad name is temporary", Temporary(refusal(t, newStore(t, Options{}), Request{Ref: "a b"})), false)
 }
 
 func TestPassingFailuresAreRetried(t *testing.T) {
@@ -329,6 +370,8 @@ func TestMirrors(t *testing.T) {
 	} {
 		equal(t, ref, fileOf(t, acquire(t, s, "", Request{Ref: ref, Auth: loginOf("a")}), "f"), want)
 	}
-	err := refusal(t, s, Request{Ref: origin.host() + "/c:1"}, "manifest unknown", "mirror "+broken.host())
+	wantRefusal(t, s, Request{Ref: origin.host() + "/c:1"}, "manifest unknown", "mirror "+broken.host())
+	origin.put("c/manifests/1", []byte(`{"schemaVersion":1}`))
+	err := refusal(t, s, Request{Ref: origin.host() + "/c:1"}, "schema 1", "mirror "+broken.host())
 	equal(t, "temporary, though only a mirror is down", Temporary(err), false)
 }

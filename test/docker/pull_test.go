@@ -102,14 +102,26 @@ func TestOnlyAPassingFailureIsRecoverable(t *testing.T) {
 			r.StatusCode = http.StatusServiceUnavailable
 		}
 	}) + "/app:1"
-	passing, unknown := retrying(t, node, task(flaky, "")), retrying(t, node, task(registry.Host+"/app:2", ""))
+	damaged := inFront(t, node, registry, func(r *http.Response) {
+		if strings.Contains(r.Request.URL.Path, "/blobs/") {
+			r.Body.Close()
+			r.Body = http.NoBody
+			r.Header.Del("Content-Length")
+		}
+	}) + "/app:1"
+	late := registry.Host + "/app:2"
+	passing, early, broken := retrying(t, node, task(flaky, "")), retrying(t, node, task(late, "")), retrying(t, node, task(damaged, ""))
 
 	passing.WaitEvent(t, "main", api.TaskDriverFailure, flaky, "503")
 	down.Store(false)
 	passing.WaitLog(t, "main", "pulled")
 
-	wantRefusal(t, unknown, registry.Host+"/app:2", "manifest unknown")
-	unknown.WaitEvent(t, "main", api.TaskNotRestarting, "unrecoverable")
+	early.WaitEvent(t, "main", api.TaskDriverFailure, late, "manifest unknown")
+	registry.Push(t, "app:2", saying(t, "pushed late"))
+	early.WaitLog(t, "main", "pushed late")
+
+	wantRefusal(t, broken, damaged, "damaged or forged")
+	broken.WaitEvent(t, "main", api.TaskNotRestarting, "unrecoverable")
 }
 
 func TestImagePulledWithALoginIsNotLent(t *testing.T) {

@@ -25,9 +25,11 @@ var errPlainHTTP = errors.New("plain HTTP is not allowed")
 // Error is a failed exchange with a registry. It keeps only the text of its
 // cause, cleared of logins and of URLs, which may be signed.
 type Error struct {
+	// Temporary is set if a later pull may succeed.
 	Temporary bool
 
 	text       string
+	denied     bool // the registry works, and so is not asked again within this pull
 	retryAfter time.Duration
 }
 
@@ -43,6 +45,7 @@ func (c *Client) explain(err error) *Error {
 		withURL   *url.Error
 		text      = err.Error()
 		temporary bool
+		denied    bool
 	)
 	switch {
 	case errors.As(err, &known):
@@ -52,7 +55,8 @@ func (c *Client) explain(err error) *Error {
 	case errors.As(err, &op) && op.Op == tlsAlert:
 		text = fmt.Sprintf("%v; if the registry wants a client certificate, put its .cert and .key files in %s", op, c.certsDir)
 	case errors.As(err, &status):
-		text, temporary = c.explainStatus(status), passing(status.StatusCode)
+		text, denied = c.explainStatus(status), deniesImage(status)
+		temporary = denied || passing(status.StatusCode)
 	case !c.plainHTTP && (errors.Is(err, http.ErrSchemeMismatch) || errors.Is(err, errPlainHTTP) && !brokenLink(err)):
 		text = fmt.Sprintf("%s does not keep to HTTPS; if that is intended, add it to the plugin's insecure_registries", c.host)
 	case errors.As(err, &withURL):
@@ -67,7 +71,17 @@ func (c *Client) explain(err error) *Error {
 			text = strings.ReplaceAll(text, secret, "***")
 		}
 	}
-	return &Error{text: text, Temporary: temporary}
+	return &Error{text: text, Temporary: temporary, denied: denied}
+}
+
+// deniesImage reports whether an answer is one that registries give for an image that
+// has yet to be pushed. Some hide a missing repository behind 403, and some accept the
+// login but grant a token that opens nothing.
+func deniesImage(status *transport.Error) bool {
+	if status.StatusCode == http.StatusUnauthorized {
+		return status.Request != nil && strings.HasPrefix(status.Request.Header.Get("Authorization"), "Bearer ")
+	}
+	return status.StatusCode == http.StatusNotFound || status.StatusCode == http.StatusForbidden
 }
 
 func passing(status int) bool {
@@ -143,7 +157,7 @@ func (c *Client) pause(ctx context.Context, failures int, cause *Error) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	if !cause.Temporary || failures >= len(Backoff) || c.impatient {
+	if !cause.Temporary || cause.denied || failures >= len(Backoff) || c.impatient {
 		return cause
 	}
 	select {
