@@ -1,9 +1,10 @@
 package image
 
 import (
-	"bytes"
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -13,10 +14,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/docker/go-units"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
@@ -25,8 +24,6 @@ import (
 
 // parallelLayers is how many layers of one image are fetched at a time.
 const parallelLayers = 3
-
-var errTooLarge = errors.New("the image unpacks to more than the plugin's max_size")
 
 // assembly brings the layers of one image into the store.
 type assembly struct {
@@ -49,22 +46,13 @@ func assemble(ctx context.Context, l *lease, p *plan, report func(Progress)) (im
 	if err != nil {
 		return imageRecord{}, err
 	}
-	dirs, repair, err := layer.Stack(layers)
+	stack, err := a.repair(ctx, layer.Stack(layers))
 	if err != nil {
-		return imageRecord{}, err
-	}
-	if repair != nil {
-		top, err := a.addRepair(ctx, repair)
-		if err != nil {
-			return imageRecord{}, err
-		}
-		// It can equal a layer of the image, which then just moves to the top.
-		dirs = slices.DeleteFunc(dirs, func(dir string) bool { return dir == top.Dir })
-		dirs = slices.Insert(dirs, 0, top.Dir)
+		return imageRecord{}, fmt.Errorf("restore the modes of implied directories: %w", err)
 	}
 	record := imageRecord{header: header{formatVersion}, ID: digestOf(p.config).String(), Size: a.size.Load(), Config: config}
-	for _, dir := range dirs {
-		record.Layers = append(record.Layers, filepath.Base(dir))
+	for _, l := range stack {
+		record.Layers = append(record.Layers, filepath.Base(l.Dir))
 	}
 	return record, nil
 }
@@ -98,11 +86,27 @@ func (a *assembly) addAll(ctx context.Context, diffIDs []v1.Hash) ([]layer.Layer
 	return layers, nil
 }
 
-// addRepair stores the layer that layer.Stack made, as one that came from no registry.
-func (a *assembly) addRepair(ctx context.Context, archive []byte) (layer.Layer, error) {
+// repair tops a stack with the layer that layer.Repair makes, if any, and stores
+// that as one that came from no registry.
+func (a *assembly) repair(ctx context.Context, stack []layer.Layer) ([]layer.Layer, error) {
+	archive, err := os.Create(filepath.Join(a.dir, "repair.tar"))
+	if err != nil {
+		return nil, err
+	}
+	defer archive.Close()
+	sum := sha256.New()
+	if needed, err := layer.Repair(ctx, stack, io.MultiWriter(archive, sum)); err != nil || !needed {
+		return stack, err
+	}
 	a.plan, a.meter = &plan{}, &meter{}
-	open := func(context.Context) (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive)), nil }
-	return a.add(ctx, blob{open: open}, digestOf(archive))
+	open := func(context.Context) (io.ReadCloser, error) { return os.Open(archive.Name()) }
+	top, err := a.add(ctx, blob{open: open}, v1.Hash{Algorithm: "sha256", Hex: hex.EncodeToString(sum.Sum(nil))})
+	if err != nil {
+		return nil, err
+	}
+	// It can equal a layer of the image, which then just moves to the top.
+	stack = slices.DeleteFunc(stack, func(l layer.Layer) bool { return l.Dir == top.Dir })
+	return slices.Insert(stack, 0, top), nil
 }
 
 func (a *assembly) add(ctx context.Context, b blob, diffID v1.Hash) (layer.Layer, error) {
@@ -153,7 +157,7 @@ func (a *assembly) mayReuse(ctx context.Context, record layerRecord, b blob) boo
 // fetch reads and verifies a layer. It also unpacks it, unless it is already stored.
 func (a *assembly) fetch(ctx context.Context, b blob, diffID v1.Hash, stored layerRecord, progress io.Writer) (layerRecord, error) {
 	if stored.DiffID != "" {
-		_, err := readVerified(ctx, b, diffID, progress, func(r io.Reader) error { return drain(r, stored.TarSize) })
+		_, err := a.readVerified(ctx, b, diffID, progress, func(r io.Reader) error { return drain(r, stored.TarSize) })
 		if err != nil {
 			return stored, err
 		}
@@ -162,8 +166,8 @@ func (a *assembly) fetch(ctx context.Context, b blob, diffID v1.Hash, stored lay
 	record := layerRecord{header: header{formatVersion}, DiffID: diffID.String()}
 	scratch := filepath.Join(a.dir, fileName(record.DiffID)+".unpack")
 	var err error
-	record.TarSize, err = readVerified(ctx, b, diffID, progress, func(r io.Reader) (err error) {
-		record.Info, err = layer.Unpack(r, scratch, a.reserve)
+	record.TarSize, err = a.readVerified(ctx, b, diffID, progress, func(r io.Reader) (err error) {
+		record.Info, err = layer.Unpack(ctx, r, scratch, a.reserve)
 		return err
 	})
 	if err != nil {
@@ -171,8 +175,8 @@ func (a *assembly) fetch(ctx context.Context, b blob, diffID v1.Hash, stored lay
 	}
 	failpoint.Hit("image.layer-unpacked")
 	// Without this, a power failure could leave a stored layer full of empty files.
-	if err := unix.Syncfs(int(a.lock.Fd())); err != nil {
-		return record, os.NewSyscallError("syncfs", err)
+	if err := a.sync(ctx); err != nil {
+		return record, err
 	}
 	return a.publish(ctx, b, record, scratch)
 }
@@ -205,7 +209,7 @@ func (a *assembly) publish(ctx context.Context, b blob, record layerRecord, scra
 
 func (a *assembly) reserve(size int64) error {
 	if total, limit := a.size.Add(size), a.store.maxSize; limit > 0 && total > limit {
-		return fmt.Errorf("%w of %s", errTooLarge, units.BytesSize(float64(limit)))
+		return tooLarge(limit)
 	}
 	return nil
 }
@@ -215,7 +219,7 @@ const maxPadding = 16 << 20
 
 // readVerified gives a layer's tar stream to consume, then checks the digests of
 // both the blob and the stream. It returns the length of the stream.
-func readVerified(ctx context.Context, b blob, diffID v1.Hash, progress io.Writer, consume func(io.Reader) error) (int64, error) {
+func (a *assembly) readVerified(ctx context.Context, b blob, diffID v1.Hash, progress io.Writer, consume func(io.Reader) error) (int64, error) {
 	sum, err := v1.Hasher(diffID.Algorithm)
 	if err != nil {
 		return 0, err
@@ -226,7 +230,7 @@ func readVerified(ctx context.Context, b blob, diffID v1.Hash, progress io.Write
 	}
 	defer func() { _ = body.Close() }()
 	compressed := io.TeeReader(body, progress)
-	plain, err := layer.Decompress(ctx, compressed)
+	plain, err := layer.Decompress(ctx, a.store.capped(compressed), a.dir)
 	if err != nil {
 		return 0, err
 	}

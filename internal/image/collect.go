@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/failpoint"
+	"podns/internal/rmtree"
 )
 
 // Collected is the outcome of a collection.
@@ -43,7 +44,7 @@ func (s *Store) Collect(minIdle time.Duration) (Collected, error) {
 	})
 	// This is the slow part, and no start has to wait for it.
 	for _, dir := range garbage {
-		err = errors.Join(err, os.RemoveAll(dir))
+		err = errors.Join(err, rmtree.Remove(dir))
 		failpoint.Hit("image.garbage-removed")
 	}
 	if err != nil {

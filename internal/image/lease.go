@@ -1,6 +1,7 @@
 package image
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
@@ -8,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/failpoint"
+	"podns/internal/rmtree"
 )
 
 // A lease is the scratch directory of one pull. While its process has it locked,
@@ -45,9 +47,30 @@ func (l *lease) pin(diffID string) error {
 	})
 }
 
+// sync waits until all that was written to the store's filesystem is on disk. The
+// kernel cannot be interrupted at that, so once ctx ends it is left to finish alone.
+func (l *lease) sync(ctx context.Context) error {
+	// A file hears only of the writes that failed since it was opened, as the lock was before all.
+	fd, err := unix.FcntlInt(l.lock.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("fcntl", err)
+	}
+	done := make(chan error, 1)
+	go func() {
+		defer unix.Close(fd)
+		done <- os.NewSyscallError("syncfs", unix.Syncfs(fd))
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 // end leaves whatever it cannot remove to the next collection.
 func (l *lease) end() {
-	_ = os.RemoveAll(l.dir)
+	_ = rmtree.Remove(l.dir)
 	if l.lock != nil {
 		unlock(l.lock)
 	}

@@ -53,7 +53,7 @@ func (a *acquisition) unpackArchive(ctx context.Context, input io.Reader) (*Imag
 	defer func() { _ = spool.Close() }()
 	// A task can rewrite the file at any time. What counts is the private copy, and
 	// the digest of the very bytes that went into it.
-	scope, err := archiveScope(ctx, input, func(r io.Reader) error { return a.spool(ctx, spool, r) })
+	scope, err := archiveScope(ctx, input, func(r io.Reader) error { return a.spool(ctx, spool, r, lease.dir) })
 	if err != nil {
 		return nil, fmt.Errorf("read archive: %w", err)
 	}
@@ -91,8 +91,8 @@ func archiveScope(ctx context.Context, r io.Reader, consume func(io.Reader) erro
 }
 
 // spool decompresses an archive, whose members are needed out of order.
-func (a *acquisition) spool(ctx context.Context, to io.Writer, from io.Reader) (err error) {
-	plain, err := layer.Decompress(ctx, from)
+func (a *acquisition) spool(ctx context.Context, to io.Writer, from io.Reader, scratch string) (err error) {
+	plain, err := layer.Decompress(ctx, a.store.capped(from), scratch)
 	if err != nil {
 		return err
 	}

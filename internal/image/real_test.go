@@ -140,11 +140,11 @@ func TestGibibyteInBoundedMemory(t *testing.T) {
 	// One large file and many small ones, made afresh for each reader.
 	const files, small, large = 16 << 10, 16 << 10, 768 << 20
 	writeLayer := func(to io.Writer) {
-		w, zeros := tar.NewWriter(to), make([]byte, small)
+		w, dots := tar.NewWriter(to), bytes.Repeat([]byte("."), small) // zeros would become holes
 		add := func(name string, size int64) {
 			must(0, w.WriteHeader(&tar.Header{Name: name, Size: size}))
 			for range size / small {
-				must(w.Write(zeros))
+				must(w.Write(dots))
 			}
 		}
 		add("large", large)

@@ -10,26 +10,31 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
-
-	"github.com/klauspost/compress/zstd"
 )
-
-// maxWindow bounds the memory that a stream can demand. It is what zstd's own
-// program allows, and more than any of xz's presets need.
-const maxWindow = 128 << 20
 
 // Decompress undoes gzip, zstd, bzip2 or xz, and passes anything else through.
 // It goes by content, as docker does, because media types in the wild are wrong.
 // Reads fail once ctx ends, however much output the input still holds.
-func Decompress(ctx context.Context, r io.Reader) (io.ReadCloser, error) {
-	plain, err := decompress(ctx, bufio.NewReaderSize(r, bufferSize))
+//
+// All but gzip are first copied to a file in the directory scratch, and then wait
+// their turn for memory, which Close gives back.
+func Decompress(ctx context.Context, r io.Reader, scratch string) (io.ReadCloser, error) {
+	plain, err := decompress(ctx, buffered(ctx, r), scratch)
 	if err != nil {
 		return nil, err
 	}
-	return cancellable{plain, ctx.Err}, nil
+	return struct {
+		io.Reader
+		io.Closer
+	}{cancellable{plain, ctx.Err}, plain}, nil
 }
 
-func decompress(ctx context.Context, r *bufio.Reader) (io.ReadCloser, error) {
+// buffered is for a decoder's input, of which any amount may give no output.
+func buffered(ctx context.Context, r io.Reader) *bufio.Reader {
+	return bufio.NewReaderSize(cancellable{r, ctx.Err}, bufferSize)
+}
+
+func decompress(ctx context.Context, r *bufio.Reader, scratch string) (io.ReadCloser, error) {
 	magic, err := r.Peek(10)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
@@ -40,24 +45,32 @@ func decompress(ctx context.Context, r *bufio.Reader) (io.ReadCloser, error) {
 	case starts("\x1f\x8b\x08"):
 		return gzip.NewReader(r)
 	case starts("\x28\xb5\x2f\xfd") || skippableFrame:
-		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
-		if err != nil {
-			return nil, err
-		}
-		return decoder.IOReadCloser(), nil
+		return costlyFormat{measureZstd, openZstd}.decompress(ctx, r, scratch)
 	case starts("BZh") && bytes.HasSuffix(magic, []byte("1AY&SY")):
-		return io.NopCloser(bzip2.NewReader(r)), nil
+		return costlyFormat{assume(usualWindow), openBzip2}.decompress(ctx, r, scratch)
 	case starts("\xfd7zXZ\x00"):
-		return runXZ(ctx, r), nil
+		return costlyFormat{assume(maxWindow), runXZ}.decompress(ctx, r, scratch)
 	}
 	return io.NopCloser(r), nil
 }
 
+// assume gives every stream of a format the same window.
+func assume(window int64) func(io.Reader) (int64, error) {
+	return func(r io.Reader) (int64, error) {
+		_, err := io.Copy(io.Discard, r)
+		return window, err
+	}
+}
+
+func openBzip2(_ context.Context, r io.Reader, _ int64) (io.ReadCloser, error) {
+	return io.NopCloser(bzip2.NewReader(r)), nil
+}
+
 // runXZ uses the host's program, as docker does: the format is too rare to link in.
-func runXZ(ctx context.Context, r io.Reader) io.ReadCloser {
+func runXZ(ctx context.Context, r io.Reader, window int64) (io.ReadCloser, error) {
 	out, in := io.Pipe()
 	cmd := exec.CommandContext(ctx, "xz", "--decompress", "--stdout")
-	cmd.Args = append(cmd.Args, fmt.Sprintf("--memlimit-decompress=%d", maxWindow))
+	cmd.Args = append(cmd.Args, fmt.Sprintf("--memlimit-decompress=%d", window))
 	cmd.Stdin, cmd.Stdout = r, in
 	done := make(chan struct{})
 	go func() {
@@ -67,7 +80,7 @@ func runXZ(ctx context.Context, r io.Reader) io.ReadCloser {
 		}
 		_ = in.Close()
 	}()
-	return xzOutput{out, done}
+	return xzOutput{out, done}, nil
 }
 
 type xzOutput struct {
@@ -83,7 +96,7 @@ func (x xzOutput) Close() error {
 }
 
 type cancellable struct {
-	io.ReadCloser
+	io.Reader
 	cancelled func() error
 }
 
@@ -91,5 +104,5 @@ func (c cancellable) Read(p []byte) (int, error) {
 	if err := c.cancelled(); err != nil {
 		return 0, err
 	}
-	return c.ReadCloser.Read(p)
+	return c.Reader.Read(p)
 }

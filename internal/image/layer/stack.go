@@ -2,10 +2,10 @@ package layer
 
 import (
 	"archive/tar"
-	"bytes"
+	"context"
+	"io"
 	"maps"
 	"os"
-	"path"
 	"slices"
 )
 
@@ -15,94 +15,135 @@ type Layer struct {
 	Info
 }
 
-// Stack takes an image's layers, lowest first, and returns the directories to
-// mount, topmost first. If repair is not nil, it is one more layer, as a tar
-// archive, that must go on top of those.
+// Stack takes an image's layers, lowest first, and returns those to mount, topmost first.
+func Stack(layers []Layer) (stack []Layer) {
+	for _, l := range slices.Backward(layers) {
+		// Overlayfs refuses a repeated directory, and the upper copy does all the lower would.
+		if slices.ContainsFunc(stack, func(upper Layer) bool { return upper.Dir == l.Dir }) {
+			continue
+		}
+		stack = append(stack, l)
+		if l.Opaque {
+			break
+		}
+	}
+	return stack
+}
+
+// Repair writes one more layer as a tar archive, if one must go on top of a stack.
 //
 // Overlayfs shows a directory as the topmost layer has it. So a layer with "tmp/x"
 // but no "tmp/" would take the sticky bit and more off /tmp. The repair layer has
 // such directories as the image last described them. It also gives an image
 // without layers the one lower directory that overlayfs needs.
-func Stack(layers []Layer) (dirs []string, repair []byte, err error) {
-	var visible stack
-	for _, l := range slices.Backward(layers) {
-		// Overlayfs refuses a repeated directory, and the upper copy does all the lower would.
-		if slices.Contains(dirs, l.Dir) {
-			continue
+func Repair(ctx context.Context, stack []Layer, to io.Writer) (needed bool, err error) {
+	var root mergedDir
+	for _, l := range stack {
+		if err := ctx.Err(); err != nil {
+			return false, err
 		}
-		dirs, visible = append(dirs, l.Dir), append(visible, l)
-		if l.Opaque {
-			break
+		root.copies = append(root.copies, dirCopy{l.Dir, l.impliedTree()})
+	}
+	r := repair{archive: tar.NewWriter(to)}
+	if err := r.visit(ctx, root); err != nil {
+		return false, err
+	}
+	if !r.needed && len(stack) > 0 {
+		return false, nil
+	}
+	return true, r.archive.Close()
+}
+
+type repair struct {
+	archive *tar.Writer
+	pending []mergedDir // on the way to the one being visited, and not in the archive yet
+	needed  bool
+}
+
+// visit writes the directories beneath dir that a mere implication covers, and their parents.
+func (r *repair) visit(ctx context.Context, dir mergedDir) error {
+	if len(dir.copies) < 2 {
+		return nil // nothing is covered from here on
+	}
+	for _, base := range dir.suspects() {
+		if err := ctx.Err(); err != nil {
+			return err
 		}
+		child := dir.child(base)
+		r.pending = append(r.pending, child)
+		if child.describer() > 0 {
+			if err := r.flush(ctx); err != nil {
+				return err
+			}
+		}
+		if err := r.visit(ctx, child); err != nil {
+			return err
+		}
+		r.pending = r.pending[:max(0, len(r.pending)-1)]
 	}
-	damaged := visible.damagedDirs()
-	if len(damaged) == 0 && len(dirs) > 0 {
-		return dirs, nil, nil
-	}
-	var archive bytes.Buffer
-	w := tar.NewWriter(&archive)
-	for _, name := range damaged {
-		hdr, err := dirHeader(visible.merged(name).describer(name).Dir+name, name[1:])
+	return nil
+}
+
+func (r *repair) flush(ctx context.Context) error {
+	for _, dir := range r.pending {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		hdr, err := dirHeader(dir.copies[dir.describer()].layer+dir.name, dir.name[1:])
 		if err != nil {
-			return nil, nil, err
+			return err
 		}
-		if err := w.WriteHeader(hdr); err != nil {
-			return nil, nil, err
+		if err := r.archive.WriteHeader(hdr); err != nil {
+			return err
 		}
 	}
-	err = w.Close()
-	return dirs, archive.Bytes(), err
+	r.pending, r.needed = nil, true
+	return nil
 }
 
-// stack is a list of layers, topmost first.
-type stack []Layer
-
-// damagedDirs lists the directories that a mere implication covers, and their parents.
-func (s stack) damagedDirs() []string {
-	damaged := map[string]bool{}
-	for _, l := range s {
-		for _, name := range l.Implied {
-			merged := s.merged(name)
-			if len(merged) == 0 || merged.describer(name).Dir == merged[0].Dir {
-				continue
-			}
-			for ; name != "/"; name = path.Dir(name) {
-				damaged[name] = true
-			}
-		}
-	}
-	return slices.Sorted(maps.Keys(damaged))
+// mergedDir is a directory as overlayfs makes it up.
+type mergedDir struct {
+	name   string    // absolute, but empty for the root
+	copies []dirCopy // topmost first
 }
 
-// merged returns the layers whose directories overlayfs merges at an absolute name.
-// It descends one element at a time, and so never through a symbolic link.
-func (s stack) merged(name string) stack {
-	if name == "/" {
-		return s
+type dirCopy struct {
+	layer string
+	tree  *dirTree // nil if the layer implies nothing at or beneath the directory
+}
+
+// suspects lists the children at or beneath which a layer implies a directory.
+func (d mergedDir) suspects() []string {
+	var names []string
+	for _, c := range d.copies[:len(d.copies)-1] { // the lowest covers nothing
+		if c.tree != nil {
+			names = slices.AppendSeq(names, maps.Keys(c.tree.below))
+		}
 	}
-	var merged stack
-	for _, l := range s.merged(path.Dir(name)) {
-		info, err := os.Lstat(l.Dir + name)
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// child descends by one element, and so never through a symbolic link.
+func (d mergedDir) child(base string) mergedDir {
+	child := mergedDir{name: d.name + "/" + base}
+	for _, c := range d.copies {
+		info, err := os.Lstat(c.layer + child.name)
 		if err != nil {
 			continue
 		}
 		if !info.IsDir() {
 			break
 		}
-		merged = append(merged, l)
-		if isOpaque(l.Dir + name) {
+		child.copies = append(child.copies, dirCopy{c.layer, c.tree.child(base)})
+		if isOpaque(c.layer + child.name) {
 			break
 		}
 	}
-	return merged
+	return child
 }
 
-// describer returns the topmost layer that has an entry for a directory, else the topmost.
-func (s stack) describer(name string) Layer {
-	for _, l := range s {
-		if _, implied := slices.BinarySearch(l.Implied, name); !implied {
-			return l
-		}
-	}
-	return s[0]
+// describer returns the index of the topmost copy that had an entry, else of the topmost.
+func (d mergedDir) describer() int {
+	return max(0, slices.IndexFunc(d.copies, func(c dirCopy) bool { return !c.tree.isImplied() }))
 }

@@ -1,25 +1,24 @@
 // Package layer turns image layers into lower directories for overlayfs.
 //
 // Each layer is unpacked without a look at any other, so that all the images that
-// have it can share it. [Stack] then works out what depends on their order.
+// have it can share it. [Stack] and [Repair] then work out what depends on their order.
 package layer
 
 import (
 	"archive/tar"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"math"
 	"os"
-	"path"
 	"path/filepath"
-	"slices"
 	"strings"
 
-	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
+
+	"podns/internal/rmtree"
 )
 
 const (
@@ -34,20 +33,28 @@ const (
 // Info is what unpacking learns about a layer. Its JSON form is kept on disk.
 type Info struct {
 	// Size counts whole blocks, and one at least for each entry, so that a limit
-	// on it also bounds a layer of countless empty files.
+	// on it also bounds a layer of countless empty files. Holes count too.
 	Size int64 `json:"size"`
 	// Implied lists the directories that have content but no entry of their own.
 	Implied []string `json:"implied,omitempty"`
+	// ImpliedSteps has those whose names are long, or not fit for a JSON string. Each
+	// is a path from the one before, and the first from the root.
+	ImpliedSteps [][]byte `json:"implied_steps,omitempty"`
 	// Opaque is set if the layer hides all layers beneath it.
 	Opaque bool `json:"opaque,omitempty"`
 }
 
 type unpacker struct {
-	root    string
-	reserve func(int64) error
-	buffer  []byte
-	implied map[string]bool
-	info    Info
+	root      string
+	rootDir   *os.File
+	cancelled func() error
+	reserve   func(int64) error
+	buffer    []byte
+
+	info     Info
+	implied  dirTree
+	treeSize int
+	holes    int64
 }
 
 // Unpack reads a tar stream into root, a new directory. Before it writes an entry
@@ -55,21 +62,27 @@ type unpacker struct {
 //
 // Symbolic links are resolved as if root were "/", and then paths are used as they
 // are. That is safe only because nobody else can reach root's parent.
-func Unpack(r io.Reader, root string, reserve func(int64) error) (Info, error) {
+func Unpack(ctx context.Context, r io.Reader, root string, reserve func(int64) error) (Info, error) {
 	if err := makePlainDir(root); err != nil {
 		return Info{}, err
 	}
-	u := unpacker{root: root, reserve: reserve, buffer: make([]byte, bufferSize), implied: map[string]bool{}}
+	rootDir, err := os.Open(root)
+	if err != nil {
+		return Info{}, err
+	}
+	defer rootDir.Close()
+	u := unpacker{root: root, rootDir: rootDir, cancelled: ctx.Err, reserve: reserve, buffer: make([]byte, bufferSize)}
 	entries := tar.NewReader(r)
+	content := cancellable{entries, ctx.Err} // the holes of a sparse file do not come from r
 	for {
 		hdr, err := entries.Next()
 		if errors.Is(err, io.EOF) {
-			u.info.Implied = slices.Sorted(maps.Keys(u.implied))
+			u.info.Implied, u.info.ImpliedSteps = u.implied.lists()
 			return u.info, nil
 		} else if err != nil {
 			return Info{}, err
 		}
-		if err := u.add(hdr, entries); err != nil {
+		if err := u.add(hdr, content); err != nil {
 			return Info{}, fmt.Errorf("unpack %.200q: %w", hdr.Name, err)
 		}
 	}
@@ -104,21 +117,15 @@ func (u *unpacker) add(hdr *tar.Header, content io.Reader) error {
 	})
 }
 
+// count comes before each file or directory that is made.
 func (u *unpacker) count(size int64) error {
+	if err := u.cancelled(); err != nil {
+		return err
+	}
 	const absurd = 1 << 50 // keeps the sums from overflowing
 	size = max(1, (min(size, absurd)+blockSize-1)/blockSize) * blockSize
 	u.info.Size += size
 	return u.reserve(size)
-}
-
-// resolve returns the path of an entry, with no symbolic link before the last element.
-func (u *unpacker) resolve(name string) (string, error) {
-	name = path.Clean(strings.TrimLeft(name, "/"))
-	if !filepath.IsLocal(name) {
-		return "", errors.New("the path leads out of the image")
-	}
-	dir, err := securejoin.SecureJoin(u.root, path.Dir(name))
-	return filepath.Join(dir, path.Base(name)), err
 }
 
 // imply makes a directory and its parents where the layer has not.
@@ -128,16 +135,21 @@ func (u *unpacker) imply(dir string) error {
 		return nil
 	}
 	if err == nil && !isWhiteout(info) {
-		return fmt.Errorf("%q is not a directory", dir[len(u.root):])
+		return fmt.Errorf("%.200q is not a directory", dir[len(u.root):])
 	}
 	if dir == u.root {
 		return err
 	}
 	parent := filepath.Dir(dir)
-	if err := errors.Join(u.count(0), u.imply(parent)); err != nil {
+	if err := u.imply(parent); err != nil {
 		return err
 	}
-	u.implied[dir[len(u.root):]] = true
+	if err := u.count(0); err != nil {
+		return err
+	}
+	if u.treeSize += u.implied.mark(dir[len(u.root):]); u.treeSize > maxImplied {
+		return errTooManyImplied
+	}
 	return keepingTimes(parent, func() error { return u.makeDir(dir) })
 }
 
@@ -188,7 +200,7 @@ func (u *unpacker) whiteOut(dir, name string) error {
 }
 
 func (u *unpacker) create(target string, hdr *tar.Header, content io.Reader) error {
-	delete(u.implied, target[len(u.root):])
+	u.implied.unmark(target[len(u.root):])
 	var err error
 	switch hdr.Typeflag {
 	case tar.TypeLink:
@@ -196,7 +208,7 @@ func (u *unpacker) create(target string, hdr *tar.Header, content io.Reader) err
 	case tar.TypeDir:
 		err = u.makeDir(target)
 	default:
-		if err = os.RemoveAll(target); err == nil {
+		if err = rmtree.Remove(target); err == nil {
 			err = u.makeFile(target, hdr, content)
 		}
 	}
@@ -211,7 +223,7 @@ func (u *unpacker) link(target, name string) error {
 	if err != nil || source == target {
 		return err
 	}
-	if err := os.RemoveAll(target); err != nil {
+	if err := rmtree.Remove(target); err != nil {
 		return err
 	}
 	// Removing a directory only takes links away, so source is still free of them.
@@ -230,9 +242,7 @@ func (u *unpacker) makeFile(target string, hdr *tar.Header, content io.Reader) e
 		if err != nil {
 			return err
 		}
-		// Without the wrapper, File.ReadFrom would allocate a buffer for each file.
-		_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, u.buffer)
-		return errors.Join(err, file.Close())
+		return errors.Join(u.writeContent(file, content, hdr.Size), file.Close())
 	case tar.TypeSymlink:
 		return os.Symlink(hdr.Linkname, target)
 	case tar.TypeChar:

@@ -40,7 +40,7 @@ func FuzzUnpack(f *testing.F) {
 			if err := unix.Chroot(jail); err != nil {
 				return err
 			}
-			_, _ = Unpack(archiveOf(script), "/layer", func(int64) error { return nil })
+			_, _ = Unpack(t.Context(), archiveOf(script), "/layer", func(int64) error { return nil })
 			return nil
 		})
 		if err != nil {
