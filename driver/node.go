@@ -70,20 +70,32 @@ func (d *driver) openNode() (*node, error) {
 	}
 
 	go n.sweepDebug(dirs)
+	go n.inspectConfig()
 
 	// These last as long as the process.
 	go n.images.collect()
 	go n.watchConsul(d.agent.pid)
-	go func() {
-		if err := discovery.ServeCatalog(context.Background(), cfg.Catalog, catalog, d.log); err != nil {
-			d.log.Error("pods cannot find services", "error", err)
-		}
-	}()
+	go n.serveCatalog(catalog)
 	if cfg.MetricsAddr != "" {
 		go n.serveMetrics()
 	}
 	d.node = n
 	return n, nil
+}
+
+func (n *node) inspectConfig() {
+	for _, err := range n.config.Inspect() {
+		n.log.Warn("check the plugin's config", "error", err)
+	}
+}
+
+// serveCatalog keeps trying, since a socket that cannot be made now may be later.
+func (n *node) serveCatalog(socket string) {
+	for pause := time.Second; ; pause = min(2*pause, time.Minute) {
+		err := discovery.ServeCatalog(context.Background(), n.config.Catalog, socket, n.log)
+		n.log.Error("pods cannot find services", "error", err)
+		time.Sleep(pause)
+	}
 }
 
 // sweepDebug cleans up after any "podns debug" that was killed. It is called whenever

@@ -3,6 +3,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -71,6 +72,8 @@ type Plugin struct {
 // DefaultDataDir is where a node keeps its pods and images unless told otherwise.
 const DefaultDataDir = "/var/lib/podns"
 
+const maxLogFileSize = 1 << 20 // MiB
+
 // DefaultPlugin is what an empty block means.
 func DefaultPlugin() Plugin {
 	p := Plugin{
@@ -133,9 +136,6 @@ func (p *Plugin) Resolve() (*Node, error) {
 		CNI:           cni.Config{Path: filepath.SplitList(p.CNI.Path), ConfigDir: p.CNI.ConfigDir, Chain: p.CNI.Chain, Vars: p.CNI.Vars},
 		DNS:           p.DNS.Enabled,
 		Domain:        strings.ToLower(strings.Trim(p.DNS.Domain, ". ")),
-		Catalog: discovery.CatalogConfig{
-			NomadAddr: p.DNS.NomadAddr, TokenFile: p.DNS.TokenFile, CAFile: p.DNS.CAFile, CertFile: p.DNS.CertFile, KeyFile: p.DNS.KeyFile,
-		},
 		Images: image.Options{
 			AuthConfig: p.Images.AuthConfig, AuthHelper: p.Images.AuthHelper,
 			InsecureRegistries: p.Images.InsecureRegistries, Mirrors: p.Images.Mirrors,
@@ -168,7 +168,11 @@ func (p *Plugin) Resolve() (*Node, error) {
 	errs.add("network", n.Network.Validate())
 	n.CNI.Timeout, err = Duration(p.CNI.Timeout)
 	errs.add("cni.timeout", err)
-	errs.add("dns.domain", CheckHostname(n.Domain, maxDomainName))
+	errs.add("dns.domain", cmp.Or(CheckDomainName(n.Domain), discovery.CheckDomain(n.Domain)))
+	n.Catalog, err = discovery.CatalogConfig{
+		NomadAddr: p.DNS.NomadAddr, TokenFile: p.DNS.TokenFile, CAFile: p.DNS.CAFile, CertFile: p.DNS.CertFile, KeyFile: p.DNS.KeyFile,
+	}.Normalize()
+	errs = append(errs, err) // it names its keys
 	n.Images.GCDelay, err = Duration(p.Images.GCDelay)
 	errs.add("images.gc_delay", err)
 	if p.Images.MaxSize != "" {
@@ -176,10 +180,13 @@ func (p *Plugin) Resolve() (*Node, error) {
 		errs.add("images.max_size", err)
 	}
 	errs.add("images", n.Images.Validate())
-	if p.Logs.MaxFiles < 1 || p.Logs.MaxFileSize < 1 || p.Logs.MaxFileSize > 1<<20 {
-		errs.add("logs", errors.New("max_files and max_file_size (in MiB) must be at least 1"))
+	if p.Logs.MaxFiles < 1 {
+		errs.add("logs", fmt.Errorf("max_files is %d: use at least 1", p.Logs.MaxFiles))
 	}
-	if _, _, err := net.SplitHostPort(n.MetricsAddr); n.MetricsAddr != "" && err != nil {
+	if p.Logs.MaxFileSize < 1 || p.Logs.MaxFileSize > maxLogFileSize {
+		errs.add("logs", fmt.Errorf("max_file_size is %d: use 1 to %d, in MiB", p.Logs.MaxFileSize, maxLogFileSize))
+	}
+	if n.MetricsAddr != "" && !isListenAddr(n.MetricsAddr) {
 		errs.add("metrics.address", fmt.Errorf("%q is not an address such as 127.0.0.1:9464", n.MetricsAddr))
 	}
 	for _, grant := range p.Allow {
@@ -188,6 +195,18 @@ func (p *Plugin) Resolve() (*Node, error) {
 		n.Grants = append(n.Grants, grant)
 	}
 	return n, errors.Join(errs...)
+}
+
+func isListenAddr(addr string) bool {
+	host, port, err := net.SplitHostPort(addr)
+	if err != nil || port == "" {
+		return false
+	}
+	if _, err := net.LookupPort("tcp", port); err != nil {
+		return false
+	}
+	_, err = netip.ParseAddr(host)
+	return err == nil || host == "" || CheckDomainName(host) == nil
 }
 
 func absolute(path string) (string, error) {

@@ -16,11 +16,15 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"podns/internal/discovery/catalog"
+	"podns/internal/discovery/resolver"
 	"podns/netns"
 )
 
 // DefaultDomain is the domain of services unless the operator names another.
 const DefaultDomain = "service.nomad"
+
+// CheckDomain reports whether a name can be the domain of services.
+func CheckDomain(domain string) error { return resolver.CheckDomain(domain) }
 
 // CatalogConfig says how to reach the Nomad agent.
 type CatalogConfig = catalog.Config

@@ -64,3 +64,13 @@ func TestOperatorsDNSBlockApplies(t *testing.T) {
 	wantOutput(t, without, "grep ^nameserver /etc/resolv.conf", "nameserver "+cluster.Outside)
 	waitOutput(t, without, "curl -s 127.0.0.1:8080", secure.ID)
 }
+
+func TestAddressWithoutASchemeWorksAndAMissingFileIsLogged(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{NoCNI: true, Plugin: builtinLogs + `
+		dns { nomad_addr = "127.0.0.1:4646" }
+		images { auth_config = "/etc/podns/absent.json" }`})
+	run(t, node, "default", web("plain"))
+	waitOutput(t, run(t, node, "default", client(nil)), address("plain"), node.Addr)
+	testenv.WantContains(t, node.AgentLog(t), "images.auth_config: open /etc/podns/absent.json")
+}

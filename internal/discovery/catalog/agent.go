@@ -1,7 +1,6 @@
 package catalog
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -13,7 +12,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,16 +29,6 @@ const (
 	never = 100 * 365 * 24 * time.Hour
 )
 
-// Config says how to reach the Nomad agent. The files are read at each use, so
-// they can be replaced at any time. NOMAD_* variables are never consulted.
-type Config struct {
-	NomadAddr string // "" is http://127.0.0.1:4646
-	TokenFile string
-	CAFile    string
-	CertFile  string
-	KeyFile   string
-}
-
 // agent reads the two service endpoints of Nomad's HTTP API.
 type agent struct {
 	config    Config
@@ -49,13 +37,9 @@ type agent struct {
 }
 
 func newAgent(config Config) (*agent, error) {
-	config.NomadAddr = cmp.Or(config.NomadAddr, "http://127.0.0.1:4646")
-	base, err := url.Parse(config.NomadAddr)
-	if err != nil || base.Host == "" || base.User != nil || (base.Scheme != "http" && base.Scheme != "https") {
-		return nil, errors.New("dns.nomad_addr must look like http://127.0.0.1:4646 or https://127.0.0.1:4646")
-	}
-	if (config.CertFile == "") != (config.KeyFile == "") {
-		return nil, errors.New("dns.cert_file and dns.key_file must be set together")
+	base, err := config.baseURL()
+	if err := errors.Join(err, config.checkPair()); err != nil {
+		return nil, err
 	}
 	a := &agent{config: config, base: base}
 	a.transport = &http.Transport{
@@ -167,39 +151,17 @@ func get[T any](ctx context.Context, a *agent, path, namespace string, after uin
 }
 
 func (a *agent) authorize(req *http.Request) error {
-	if a.config.TokenFile == "" {
-		return nil
+	token, err := a.config.token()
+	if token != "" {
+		req.Header.Set("X-Nomad-Token", token)
 	}
-	data, err := os.ReadFile(a.config.TokenFile)
-	if err != nil {
-		return fmt.Errorf("read dns.token_file: %w", err)
-	}
-	words := strings.Fields(string(data))
-	if len(words) != 1 {
-		return fmt.Errorf("dns.token_file %q must hold a token's secret ID and nothing else", a.config.TokenFile)
-	}
-	req.Header.Set("X-Nomad-Token", words[0])
-	return nil
+	return err
 }
 
 func (a *agent) dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	if a.config.CAFile != "" {
-		pem, err := os.ReadFile(a.config.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("read dns.ca_file: %w", err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("dns.ca_file %q holds no PEM certificate", a.config.CAFile)
-		}
-	}
-	if a.config.CertFile != "" {
-		pair, err := tls.LoadX509KeyPair(a.config.CertFile, a.config.KeyFile)
-		if err != nil {
-			return nil, fmt.Errorf("load dns.cert_file and dns.key_file: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
+	config, err := a.config.tlsConfig()
+	if err != nil {
+		return nil, err
 	}
 	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: requestTimeout}, Config: config}
 	return dialer.DialContext(ctx, network, address)

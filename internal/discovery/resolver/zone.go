@@ -32,9 +32,15 @@ type zone string
 func newZone(domain string) (zone, error) {
 	wire, ok := wireName(strings.ToLower(domain))
 	if !ok {
-		return "", fmt.Errorf("dns.domain %q is not a domain name, such as service.nomad", domain)
+		return "", fmt.Errorf("%q is not a domain name such as service.nomad, with 1 to %d characters between dots", domain, maxLabel)
 	}
 	return zone(wire), nil
+}
+
+// CheckDomain reports whether [New] takes a domain.
+func CheckDomain(domain string) error {
+	_, err := newZone(domain)
+	return err
 }
 
 // A subject is what a name in the zone refers to.
