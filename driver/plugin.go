@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
@@ -77,6 +78,8 @@ type driver struct {
 	events chan *proto.TaskEvent
 	agent  agentWatch
 
+	topology atomic.Pointer[proto.Topology] // the node's cores, as the agent counts them
+
 	nodeMu sync.Mutex // guards config and node
 	config *config.Node
 	node   *node // nil until first needed
@@ -120,6 +123,7 @@ func (d *driver) SetConfig(_ context.Context, req *proto.SetConfigRequest) (*emp
 	if err != nil {
 		return nil, final(err)
 	}
+	d.topology.Store(req.GetAgent().GetDriver().GetTopology())
 	d.nodeMu.Lock()
 	defer d.nodeMu.Unlock()
 	d.config = resolved

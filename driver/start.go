@@ -1,12 +1,12 @@
 package driver
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
-	"runtime"
 	"slices"
 	"time"
 
@@ -70,7 +70,7 @@ func (d *driver) StartTask(ctx context.Context, req *proto.StartTaskRequest) (*p
 	}
 	n.noteStart(nomad.GetId(), append(phases, started.Phases...))
 
-	t := &task{Task: reserved, state: taskState{AllocID: nomad.GetAllocId(), Name: nomad.GetName(), StopSignal: plan.StopSignal, CoreMHz: coreMHz(nomad)}}
+	t := &task{Task: reserved, state: taskState{AllocID: nomad.GetAllocId(), Name: nomad.GetName(), StopSignal: plan.StopSignal, CoreMHz: coreMHz(d.topology.Load(), nomad)}}
 	state, err := json.Marshal(t.state)
 	if err != nil {
 		return nil, final(errors.Join(err, reserved.Destroy()))
@@ -140,15 +140,6 @@ func makeExecutable(paths []string) {
 	}
 }
 
-// coreMHz is what Nomad counts for a busy core, which is the unit of its CPU statistics.
-func coreMHz(nomad *proto.TaskConfig) float64 {
-	linux := nomad.GetResources().GetLinuxResources()
-	if linux.GetPercentTicks() <= 0 {
-		return 0
-	}
-	return float64(linux.GetCpuShares()) / linux.GetPercentTicks() / float64(runtime.NumCPU())
-}
-
 // override offers the pod's address to services with address_mode = "driver".
 func override(plan *translate.Plan, addrs []netip.Addr) *proto.NetworkOverride {
 	if len(addrs) == 0 {
@@ -176,6 +167,7 @@ func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (
 	if err != nil {
 		return nil, final(err)
 	}
+	state.CoreMHz = cmp.Or(coreMHz(d.topology.Load(), nil), state.CoreMHz) // the agent's settings may have changed
 	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: state})
 	return &emptypb.Empty{}, nil
 }

@@ -2,6 +2,7 @@ package driver
 
 import (
 	"cmp"
+	"runtime"
 	"time"
 
 	"github.com/opencontainers/cgroups"
@@ -43,6 +44,24 @@ func (d *driver) TaskStats(req *proto.TaskStatsRequest, stream grpc.ServerStream
 			return nil
 		}
 	}
+}
+
+// coreMHz is what Nomad counts for a busy core, which is the unit of its CPU statistics.
+func coreMHz(topology *proto.Topology, task *proto.TaskConfig) float64 {
+	if cores := topology.GetCores(); len(cores) > 0 {
+		var total uint64
+		for _, core := range cores {
+			total += cmp.Or(core.GetBaseSpeed(), core.GetMaxSpeed(), core.GetGuessSpeed())
+		}
+		return float64(cmp.Or(topology.GetTotalCompute(), total)) / float64(len(cores))
+	}
+	// Nomad 1.6 sends no topology, but gives a task's share as a part of the whole node,
+	// where later ones leave out what is reserved.
+	linux := task.GetResources().GetLinuxResources()
+	if linux.GetPercentTicks() <= 0 {
+		return 0
+	}
+	return float64(linux.GetCpuShares()) / linux.GetPercentTicks() / float64(runtime.NumCPU())
 }
 
 // cpuUsage gives percentages of one core.

@@ -183,6 +183,7 @@ func (x *ConfigSchemaResponse) GetSpec() *Spec {
 type SetConfigRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	MsgpackConfig []byte                 `protobuf:"bytes,1,opt,name=msgpack_config,json=msgpackConfig,proto3" json:"msgpack_config,omitempty"`
+	Agent         *AgentConfig           `protobuf:"bytes,2,opt,name=agent,proto3" json:"agent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -224,6 +225,214 @@ func (x *SetConfigRequest) GetMsgpackConfig() []byte {
 	return nil
 }
 
+func (x *SetConfigRequest) GetAgent() *AgentConfig {
+	if x != nil {
+		return x.Agent
+	}
+	return nil
+}
+
+type AgentConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Driver        *AgentDriverConfig     `protobuf:"bytes,1,opt,name=driver,proto3" json:"driver,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AgentConfig) Reset() {
+	*x = AgentConfig{}
+	mi := &file_base_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AgentConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AgentConfig) ProtoMessage() {}
+
+func (x *AgentConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_base_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AgentConfig.ProtoReflect.Descriptor instead.
+func (*AgentConfig) Descriptor() ([]byte, []int) {
+	return file_base_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *AgentConfig) GetDriver() *AgentDriverConfig {
+	if x != nil {
+		return x.Driver
+	}
+	return nil
+}
+
+type AgentDriverConfig struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Topology      *Topology              `protobuf:"bytes,3,opt,name=topology,proto3" json:"topology,omitempty"` // from Nomad 1.7
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AgentDriverConfig) Reset() {
+	*x = AgentDriverConfig{}
+	mi := &file_base_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AgentDriverConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AgentDriverConfig) ProtoMessage() {}
+
+func (x *AgentDriverConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_base_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AgentDriverConfig.ProtoReflect.Descriptor instead.
+func (*AgentDriverConfig) Descriptor() ([]byte, []int) {
+	return file_base_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AgentDriverConfig) GetTopology() *Topology {
+	if x != nil {
+		return x.Topology
+	}
+	return nil
+}
+
+// Speeds are in MHz.
+type Topology struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Cores         []*Core                `protobuf:"bytes,3,rep,name=cores,proto3" json:"cores,omitempty"`
+	TotalCompute  uint64                 `protobuf:"varint,4,opt,name=total_compute,json=totalCompute,proto3" json:"total_compute,omitempty"` // the operator's cpu_total_compute, if any
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Topology) Reset() {
+	*x = Topology{}
+	mi := &file_base_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Topology) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Topology) ProtoMessage() {}
+
+func (x *Topology) ProtoReflect() protoreflect.Message {
+	mi := &file_base_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Topology.ProtoReflect.Descriptor instead.
+func (*Topology) Descriptor() ([]byte, []int) {
+	return file_base_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Topology) GetCores() []*Core {
+	if x != nil {
+		return x.Cores
+	}
+	return nil
+}
+
+func (x *Topology) GetTotalCompute() uint64 {
+	if x != nil {
+		return x.TotalCompute
+	}
+	return 0
+}
+
+type Core struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	BaseSpeed     uint64                 `protobuf:"varint,6,opt,name=base_speed,json=baseSpeed,proto3" json:"base_speed,omitempty"`
+	MaxSpeed      uint64                 `protobuf:"varint,7,opt,name=max_speed,json=maxSpeed,proto3" json:"max_speed,omitempty"`
+	GuessSpeed    uint64                 `protobuf:"varint,8,opt,name=guess_speed,json=guessSpeed,proto3" json:"guess_speed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Core) Reset() {
+	*x = Core{}
+	mi := &file_base_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Core) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Core) ProtoMessage() {}
+
+func (x *Core) ProtoReflect() protoreflect.Message {
+	mi := &file_base_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Core.ProtoReflect.Descriptor instead.
+func (*Core) Descriptor() ([]byte, []int) {
+	return file_base_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Core) GetBaseSpeed() uint64 {
+	if x != nil {
+		return x.BaseSpeed
+	}
+	return 0
+}
+
+func (x *Core) GetMaxSpeed() uint64 {
+	if x != nil {
+		return x.MaxSpeed
+	}
+	return 0
+}
+
+func (x *Core) GetGuessSpeed() uint64 {
+	if x != nil {
+		return x.GuessSpeed
+	}
+	return 0
+}
+
 var File_base_proto protoreflect.FileDescriptor
 
 const file_base_proto_rawDesc = "" +
@@ -237,9 +446,23 @@ const file_base_proto_rawDesc = "" +
 	"\x0eplugin_version\x18\x03 \x01(\tR\rpluginVersion\x12\x12\n" +
 	"\x04name\x18\x04 \x01(\tR\x04name\"?\n" +
 	"\x14ConfigSchemaResponse\x12'\n" +
-	"\x04spec\x18\x01 \x01(\v2\x13.podns.hclspec.SpecR\x04spec\"9\n" +
+	"\x04spec\x18\x01 \x01(\v2\x13.podns.hclspec.SpecR\x04spec\"\x80\x01\n" +
 	"\x10SetConfigRequest\x12%\n" +
-	"\x0emsgpack_config\x18\x01 \x01(\fR\rmsgpackConfig*=\n" +
+	"\x0emsgpack_config\x18\x01 \x01(\fR\rmsgpackConfig\x12E\n" +
+	"\x05agent\x18\x02 \x01(\v2/.hashicorp.nomad.plugins.base.proto.AgentConfigR\x05agent\"\\\n" +
+	"\vAgentConfig\x12M\n" +
+	"\x06driver\x18\x01 \x01(\v25.hashicorp.nomad.plugins.base.proto.AgentDriverConfigR\x06driver\"]\n" +
+	"\x11AgentDriverConfig\x12H\n" +
+	"\btopology\x18\x03 \x01(\v2,.hashicorp.nomad.plugins.base.proto.TopologyR\btopology\"o\n" +
+	"\bTopology\x12>\n" +
+	"\x05cores\x18\x03 \x03(\v2(.hashicorp.nomad.plugins.base.proto.CoreR\x05cores\x12#\n" +
+	"\rtotal_compute\x18\x04 \x01(\x04R\ftotalCompute\"c\n" +
+	"\x04Core\x12\x1d\n" +
+	"\n" +
+	"base_speed\x18\x06 \x01(\x04R\tbaseSpeed\x12\x1b\n" +
+	"\tmax_speed\x18\a \x01(\x04R\bmaxSpeed\x12\x1f\n" +
+	"\vguess_speed\x18\b \x01(\x04R\n" +
+	"guessSpeed*=\n" +
 	"\n" +
 	"PluginType\x12\x17\n" +
 	"\x13PLUGIN_TYPE_UNKNOWN\x10\x00\x12\x16\n" +
@@ -264,29 +487,37 @@ func file_base_proto_rawDescGZIP() []byte {
 }
 
 var file_base_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_base_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_base_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_base_proto_goTypes = []any{
 	(PluginType)(0),              // 0: hashicorp.nomad.plugins.base.proto.PluginType
 	(*PluginInfoResponse)(nil),   // 1: hashicorp.nomad.plugins.base.proto.PluginInfoResponse
 	(*ConfigSchemaResponse)(nil), // 2: hashicorp.nomad.plugins.base.proto.ConfigSchemaResponse
 	(*SetConfigRequest)(nil),     // 3: hashicorp.nomad.plugins.base.proto.SetConfigRequest
-	(*Spec)(nil),                 // 4: podns.hclspec.Spec
-	(*emptypb.Empty)(nil),        // 5: google.protobuf.Empty
+	(*AgentConfig)(nil),          // 4: hashicorp.nomad.plugins.base.proto.AgentConfig
+	(*AgentDriverConfig)(nil),    // 5: hashicorp.nomad.plugins.base.proto.AgentDriverConfig
+	(*Topology)(nil),             // 6: hashicorp.nomad.plugins.base.proto.Topology
+	(*Core)(nil),                 // 7: hashicorp.nomad.plugins.base.proto.Core
+	(*Spec)(nil),                 // 8: podns.hclspec.Spec
+	(*emptypb.Empty)(nil),        // 9: google.protobuf.Empty
 }
 var file_base_proto_depIdxs = []int32{
 	0, // 0: hashicorp.nomad.plugins.base.proto.PluginInfoResponse.type:type_name -> hashicorp.nomad.plugins.base.proto.PluginType
-	4, // 1: hashicorp.nomad.plugins.base.proto.ConfigSchemaResponse.spec:type_name -> podns.hclspec.Spec
-	5, // 2: hashicorp.nomad.plugins.base.proto.BasePlugin.PluginInfo:input_type -> google.protobuf.Empty
-	5, // 3: hashicorp.nomad.plugins.base.proto.BasePlugin.ConfigSchema:input_type -> google.protobuf.Empty
-	3, // 4: hashicorp.nomad.plugins.base.proto.BasePlugin.SetConfig:input_type -> hashicorp.nomad.plugins.base.proto.SetConfigRequest
-	1, // 5: hashicorp.nomad.plugins.base.proto.BasePlugin.PluginInfo:output_type -> hashicorp.nomad.plugins.base.proto.PluginInfoResponse
-	2, // 6: hashicorp.nomad.plugins.base.proto.BasePlugin.ConfigSchema:output_type -> hashicorp.nomad.plugins.base.proto.ConfigSchemaResponse
-	5, // 7: hashicorp.nomad.plugins.base.proto.BasePlugin.SetConfig:output_type -> google.protobuf.Empty
-	5, // [5:8] is the sub-list for method output_type
-	2, // [2:5] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	8, // 1: hashicorp.nomad.plugins.base.proto.ConfigSchemaResponse.spec:type_name -> podns.hclspec.Spec
+	4, // 2: hashicorp.nomad.plugins.base.proto.SetConfigRequest.agent:type_name -> hashicorp.nomad.plugins.base.proto.AgentConfig
+	5, // 3: hashicorp.nomad.plugins.base.proto.AgentConfig.driver:type_name -> hashicorp.nomad.plugins.base.proto.AgentDriverConfig
+	6, // 4: hashicorp.nomad.plugins.base.proto.AgentDriverConfig.topology:type_name -> hashicorp.nomad.plugins.base.proto.Topology
+	7, // 5: hashicorp.nomad.plugins.base.proto.Topology.cores:type_name -> hashicorp.nomad.plugins.base.proto.Core
+	9, // 6: hashicorp.nomad.plugins.base.proto.BasePlugin.PluginInfo:input_type -> google.protobuf.Empty
+	9, // 7: hashicorp.nomad.plugins.base.proto.BasePlugin.ConfigSchema:input_type -> google.protobuf.Empty
+	3, // 8: hashicorp.nomad.plugins.base.proto.BasePlugin.SetConfig:input_type -> hashicorp.nomad.plugins.base.proto.SetConfigRequest
+	1, // 9: hashicorp.nomad.plugins.base.proto.BasePlugin.PluginInfo:output_type -> hashicorp.nomad.plugins.base.proto.PluginInfoResponse
+	2, // 10: hashicorp.nomad.plugins.base.proto.BasePlugin.ConfigSchema:output_type -> hashicorp.nomad.plugins.base.proto.ConfigSchemaResponse
+	9, // 11: hashicorp.nomad.plugins.base.proto.BasePlugin.SetConfig:output_type -> google.protobuf.Empty
+	9, // [9:12] is the sub-list for method output_type
+	6, // [6:9] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_base_proto_init() }
@@ -301,7 +532,7 @@ func file_base_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_base_proto_rawDesc), len(file_base_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   3,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

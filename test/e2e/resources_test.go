@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -113,4 +114,37 @@ func allowedCores(t *testing.T, node *cluster.Node, command string) (cores []str
 		}
 	}
 	return cores
+}
+
+func TestBusyCoreCountsAsUnderExec(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{Agent: "client {\nreserved { cpu = 500 }\n}"})
+	node.StopAgent()
+	node.Sh(t, "sed -i /cpu_total_compute/d "+cluster.ConfigDir+"/client.hcl") // beside which Nomad reserves nothing
+	node.StartAgent(t)
+	const busy = "while :; do sleep 0.01; done"
+	alloc := node.Run(t, cluster.Group{Tasks: []cluster.Task{
+		{Name: "podns", Script: busy},
+		{Name: "exec", Driver: "raw_exec", Script: busy}, // which has exec's executor, and needs no chroot
+	}}.Job()).WaitRunning(t)
+
+	mhz := map[string]float64{}
+	testenv.Eventually(t, func() error {
+		usage, err := node.Cluster.API.Allocations().Stats(alloc.Info(t), nil)
+		if err != nil {
+			return err
+		}
+		for name, task := range usage.Tasks {
+			if cpu := task.ResourceUsage.CpuStats; cpu.Percent > 0 {
+				mhz[name] = cpu.TotalTicks / cpu.Percent * 100
+			}
+		}
+		if len(mhz) < 2 {
+			return fmt.Errorf("only %v have used the CPU", mhz)
+		}
+		return nil
+	})
+	if math.Abs(mhz["podns"]-mhz["exec"]) > 1 {
+		t.Errorf("a busy core counts, in MHz: %v", mhz)
+	}
 }
