@@ -100,7 +100,7 @@ func (d *driver) TaskEvents(_ *emptypb.Empty, stream grpc.ServerStreamingServer[
 // emit drops an event rather than wait for an agent that is away.
 func (d *driver) emit(allocID, taskName, taskID, message string) {
 	select {
-	case d.events <- &proto.TaskEvent{TaskId: taskID, AllocId: allocID, TaskName: taskName, Timestamp: timestamppb.Now(), Message: message}:
+	case d.events <- &proto.TaskEvent{TaskId: taskID, AllocId: allocID, TaskName: taskName, Timestamp: timestamppb.Now(), Message: eventText(message)}:
 	default:
 	}
 }

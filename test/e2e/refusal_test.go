@@ -4,8 +4,10 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -111,4 +113,18 @@ func TestPastingARefusalGrantsAllThatWasLacking(t *testing.T) {
 		"ip link set lo mtu 1500":      "",
 	}.Exec(t, runAsGuest(t, node, group).WaitRunning(t), "web")
 	testenv.WantContains(t, refusal(t, node.Run(t, group.Job()), "web"), "allow {", `"default"`)
+}
+
+func TestEventsAreShortWhateverTheJobSays(t *testing.T) {
+	long := strings.Repeat("é", 100_000)
+	alloc := onNode(t).Run(t, cluster.Group{Tasks: []cluster.Task{
+		{Name: "app", Script: idle, Config: fmt.Sprintf("dns_servers = [%q]\nwork_dir = \"/%[1]s\"", long)},
+	}}.Job())
+	alloc.WaitEvent(t, "app", api.TaskDriverMessage, "dns_servers", "is not an IP address")
+	alloc.WaitEvent(t, "app", api.TaskDriverFailure, "file name too long")
+	for _, event := range alloc.Info(t).TaskStates["app"].Events {
+		if size := len(event.DisplayMessage); size > 9<<10 {
+			t.Errorf("a %s event has %d bytes", event.Type, size)
+		}
+	}
 }
