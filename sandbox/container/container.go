@@ -3,6 +3,7 @@
 package container
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	_ "github.com/opencontainers/cgroups/devices" // without it, device rules are refused
 	"github.com/opencontainers/runc/libcontainer"
@@ -61,12 +63,16 @@ type Container struct {
 	cgroup  *Cgroup
 	killed  atomic.Bool
 
+	running context.Context // ends with the first process
+	end     context.CancelFunc
+
 	filterSessions func() error // see [Container.filterFirst]
 }
 
-// Start starts a task. On failure nothing is left of it.
-func (r *Runtime) Start(id string, spec *Spec, stdio Stdio) (_ *Container, err error) {
+// Start starts a task, or gives up when ctx ends. On failure nothing is left of it.
+func (r *Runtime) Start(ctx context.Context, id string, spec *Spec, stdio Stdio) (_ *Container, err error) {
 	c := &Container{runtime: r, spec: spec}
+	c.running, c.end = context.WithCancel(context.Background())
 	// Under cgroup v1, a process's first lookup reads its whole mount table.
 	err = netns.Do(spec.Root.Origin(), func() (err error) {
 		c.cgroup, err = OpenCgroup(spec.OCI.Linux.CgroupsPath)
@@ -100,7 +106,7 @@ func (r *Runtime) Start(id string, spec *Spec, stdio Stdio) (_ *Container, err e
 	if err := r.describeToHooks(id, spec.OCI, config); err != nil {
 		return nil, err
 	}
-	if c.Process, err = c.spawn(spec.OCI.Process.Args, stdio, true); err != nil {
+	if c.Process, err = c.spawn(ctx, spec.OCI.Process.Args, stdio, true); err != nil {
 		return nil, err
 	}
 	failpoint.Hit("container.started")
@@ -128,16 +134,25 @@ func (r *Runtime) describeToHooks(id string, oci *specs.Spec, config *configs.Co
 	return atomicfile.WriteJSON(filepath.Join(bundle, "config.json"), specs.Spec{Version: specs.Version, Root: oci.Root})
 }
 
-// Exec starts a command in the task's namespaces and cgroup, as its user.
-func (c *Container) Exec(args []string, stdio Stdio) (*Process, error) {
+// Exec starts a command in the task's namespaces and cgroup, as its user. It gives
+// up when ctx or the task ends: a task can stop the process while that is still ours.
+func (c *Container) Exec(ctx context.Context, args []string, stdio Stdio) (*Process, error) {
 	if len(args) == 0 {
 		return nil, errors.New("exec needs a command")
 	}
 	if err := c.filterSessions(); err != nil {
 		return nil, fmt.Errorf("seccomp profile: %w", err)
 	}
-	return c.spawn(slices.Clone(args), stdio, false)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.running, func() { cancel(errExited) })()
+	if c.running.Err() != nil { // its pid, by which libcontainer finds it, may be a stranger's
+		return nil, errExited
+	}
+	return c.spawn(ctx, slices.Clone(args), stdio, false)
 }
+
+var errExited = errors.New("the task has exited")
 
 // filterFirst has libcontainer, not the stage, load the filter of exec sessions in
 // a task without a wall. The stage is found through the task's /proc, and by now a
@@ -173,6 +188,13 @@ func (c *Container) Wait() (Exit, error) {
 	return exit, c.destroy()
 }
 
+// hookPatience bounds the hooks that a device runs after its task.
+const hookPatience = 10 * time.Second
+
 func (c *Container) destroy() error {
-	return errors.Join(c.cgroup.Kill(), c.inner.Destroy())
+	c.end()
+	killErr := c.cgroup.Kill()
+	ctx, cancel := context.WithTimeoutCause(context.Background(), hookPatience, errors.New("a device's poststop hook was killed for taking too long"))
+	defer cancel()
+	return errors.Join(killErr, withChildren(ctx, c.inner.Destroy))
 }

@@ -79,7 +79,18 @@ func Rlimits() map[string]int {
 	}
 }
 
+// inheritedMemlock is read before any start. On cgroup v2, the cgroups library lifts
+// this process's limit to load a device filter, and later children would inherit that.
+var inheritedMemlock = func() configs.Rlimit {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // fails only for an unknown limit
+	return configs.Rlimit{Type: unix.RLIMIT_MEMLOCK, Soft: limit.Cur, Hard: limit.Max}
+}()
+
 func rlimits(limits []specs.POSIXRlimit) (all []configs.Rlimit) {
+	if !slices.ContainsFunc(limits, func(limit specs.POSIXRlimit) bool { return limit.Type == "RLIMIT_MEMLOCK" }) {
+		all = append(all, inheritedMemlock)
+	}
 	for _, limit := range limits {
 		if number, known := Rlimits()[limit.Type]; known {
 			all = append(all, configs.Rlimit{Type: number, Soft: limit.Soft, Hard: limit.Hard})

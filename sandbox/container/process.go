@@ -1,6 +1,7 @@
 package container
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -43,7 +44,7 @@ type Process struct {
 }
 
 // spawn has libcontainer start the stage, and the stage the command.
-func (c *Container) spawn(args []string, stdio Stdio, first bool) (_ *Process, err error) {
+func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first bool) (_ *Process, err error) {
 	near, far, err := stage.Socket()
 	if err != nil {
 		return nil, err
@@ -81,23 +82,24 @@ func (c *Container) spawn(args []string, stdio Stdio, first bool) (_ *Process, e
 	}
 	stdio.connect(p.inner)
 
-	err = c.inner.Run(p.inner)
-	far.Close()
-	defer func() {
-		if err != nil && p.Signal(unix.SIGKILL) == nil {
-			p.Wait()
+	err = withChildren(ctx, func() (err error) {
+		err = c.inner.Run(p.inner)
+		far.Close()
+		if err != nil {
+			return err
 		}
-	}()
+		if p.Pid, err = p.inner.Pid(); err != nil {
+			return err
+		}
+		if err := c.spec.Cpuset.join(p.Pid); err != nil {
+			return err
+		}
+		return plan.Run(near)
+	})
 	if err != nil {
 		return nil, err
 	}
-	if p.Pid, err = p.inner.Pid(); err != nil {
-		return nil, err
-	}
-	if err := c.spec.Cpuset.join(p.Pid); err != nil {
-		return nil, err
-	}
-	return p, plan.Run(near)
+	return p, nil
 }
 
 // connect leaves absent files as nil interfaces, for which os/exec opens /dev/null.

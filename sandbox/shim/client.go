@@ -19,11 +19,14 @@ import (
 // ErrGone means that no shim is running for the pod.
 var ErrGone = errors.New("the pod's shim is not running")
 
+// errSilent means that a call ran out of time.
+var errSilent = errors.New("the pod's shim did not answer")
+
 const (
 	socketName = "shim.sock"
-	// patience bounds a call that has nothing long to wait for. A shim that
-	// takes longer is stuck.
+	// patience bounds a call that has nothing long to wait for.
 	patience      = 30 * time.Second
+	pingPatience  = 5 * time.Second
 	startPatience = 5 * time.Minute
 )
 
@@ -77,12 +80,25 @@ func (c *call) close() {
 func (c Client) ask(req request, timeout time.Duration) (reply, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
+	var r reply
 	call, err := c.open(ctx, req, container.Stdio{})
-	if err != nil {
-		return reply{}, err
+	if err == nil {
+		defer call.close()
+		r, err = call.next()
 	}
-	defer call.close()
-	return call.next()
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("%w within %v", errSilent, timeout)
+	}
+	return r, err
+}
+
+// Stuck reports whether a call failed with err because the whole shim has stopped
+// answering, rather than because of one task or for a reason of the caller's own.
+func (c Client) Stuck(err error) bool {
+	if errors.Is(err, errSilent) {
+		_, err = c.ask(request{Op: opStats}, pingPatience)
+	}
+	return errors.Is(err, errSilent)
 }
 
 // Running reports whether a shim holds the socket. It does so from its first instant.
@@ -97,6 +113,9 @@ func (c Client) Running() bool {
 // Start starts a task, in place of any earlier one with that key, and returns its pid.
 func (c Client) Start(key string, task *Task) (int, error) {
 	r, err := c.ask(request{Op: opStart, Key: key, Task: task}, startPatience)
+	if errors.Is(err, errSilent) {
+		err = fmt.Errorf("the task did not start within %v: look for a device's hook or a mount that hangs", startPatience)
+	}
 	return r.Pid, err
 }
 

@@ -20,7 +20,32 @@ func newConsole() (c console, err error) {
 	return c, err
 }
 
-// master returns the terminal, non-blocking, once the process has started.
+// open returns both ends of the terminal, once the process has started. The caller is to
+// keep the slave open: a process may close its own and come back through /dev/console or
+// /dev/tty, and while nobody has the slave, reading the master fails.
+func (c console) open() (master, slave *os.File, err error) {
+	if master, err = c.master(); err != nil {
+		return nil, nil, err
+	}
+	raw, err := master.SyscallConn()
+	if err == nil {
+		_ = raw.Control(func(fd uintptr) { slave, err = openSlave(fd) }) // the file is open
+	}
+	if err != nil {
+		return nil, nil, errors.Join(fmt.Errorf("open terminal: %w", err), master.Close())
+	}
+	return master, slave, nil
+}
+
+func openSlave(master uintptr) (*os.File, error) {
+	fd, _, errno := unix.Syscall(unix.SYS_IOCTL, master, unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+	if errno != 0 {
+		return nil, errno
+	}
+	return os.NewFile(fd, "terminal"), nil
+}
+
+// master is non-blocking.
 func (c console) master() (*os.File, error) {
 	conn, err := net.FileConn(c.near)
 	if err != nil {

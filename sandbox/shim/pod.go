@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -53,11 +54,15 @@ func (p *pod) announce(message string) {
 	}
 }
 
+func (p *pod) lookup(key string) *task {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.tasks[key]
+}
+
 // task returns a task that has started, waiting for one that is starting.
 func (p *pod) task(key string) (*task, error) {
-	p.mu.Lock()
-	t := p.tasks[key]
-	p.mu.Unlock()
+	t := p.lookup(key)
 	if t != nil {
 		<-t.started
 	}
@@ -67,8 +72,9 @@ func (p *pod) task(key string) (*task, error) {
 	return t, nil
 }
 
-// start starts a task with the given stdio, or if there is none, with its logs.
-func (p *pod) start(key string, spec *Task, stdio *container.Stdio) (*task, error) {
+// start starts a task with the given stdio, or if there is none, with its logs. It
+// gives up if ctx ends or the task is removed.
+func (p *pod) start(ctx context.Context, key string, spec *Task, stdio *container.Stdio) (*task, error) {
 	if spec == nil {
 		return nil, errors.New("no task is described")
 	}
@@ -76,7 +82,9 @@ func (p *pod) start(key string, spec *Task, stdio *container.Stdio) (*task, erro
 		return nil, err
 	}
 	defer p.trim.Reset(trimDelay)
-	t := &task{started: make(chan struct{}), ended: make(chan struct{})}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	t := &task{cancelStart: cancel, started: make(chan struct{}), ended: make(chan struct{})}
 	defer close(t.started)
 
 	p.mu.Lock()
@@ -84,7 +92,7 @@ func (p *pod) start(key string, spec *Task, stdio *container.Stdio) (*task, erro
 	err := errors.Join(p.shareDiscovery(spec), p.sharePIDs(spec, t))
 	p.mu.Unlock()
 	if err == nil {
-		err = t.start(p, key, spec, stdio)
+		err = t.start(ctx, p, key, spec, stdio)
 	}
 	if err != nil {
 		p.forget(key, t)
@@ -139,8 +147,8 @@ func (p *pod) sharePIDs(spec *Task, t *task) (err error) {
 	return nil
 }
 
-func (p *pod) run(x *exchange) (reply, error) {
-	t, err := p.start(x.Key, x.Task, &x.stdio)
+func (p *pod) run(ctx context.Context, x *exchange) (reply, error) {
+	t, err := p.start(ctx, x.Key, x.Task, &x.stdio)
 	x.stdio.Close()
 	if err != nil {
 		return reply{}, err
@@ -148,29 +156,32 @@ func (p *pod) run(x *exchange) (reply, error) {
 	x.send(reply{Pid: t.container.Pid})
 	select {
 	case <-t.ended:
-	case <-x.hangup():
+	case <-ctx.Done():
 	}
 	err = p.remove(x.Key)
 	return reply{Exit: &t.exit}, err
 }
 
-func (p *pod) wait(x *exchange, t *task) reply {
-	hangup := x.hangup()
+func (p *pod) wait(ctx context.Context, x *exchange, t *task) reply {
 	for {
 		select {
 		case message := <-p.events:
 			x.send(reply{Event: message})
 		case <-t.ended:
 			return reply{Exit: &t.exit}
-		case <-hangup:
+		case <-ctx.Done():
 			return reply{}
 		}
 	}
 }
 
 func (p *pod) remove(key string) error {
-	t, _ := p.task(key)
+	t := p.lookup(key)
 	if t == nil {
+		return nil
+	}
+	t.cancelStart(errors.New("the task was removed while it was starting"))
+	if <-t.started; t.container == nil {
 		return nil
 	}
 	if err := t.kill(""); err != nil {

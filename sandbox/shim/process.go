@@ -40,11 +40,15 @@ func (c Client) Spawn(exe, staging string) (int, error) {
 	}
 	defer null.Close()
 
+	// Every P costs memory, and with their number fixed, an idle runtime sleeps.
+	env := []string{"GOMAXPROCS=2"}
+	if options, ok := os.LookupEnv("GORACE"); ok { // for a test's build
+		env = append(env, "GORACE="+options)
+	}
 	var pidfd int
 	pid, err := syscall.ForkExec(exe, c.args(staging), &syscall.ProcAttr{
-		Dir: "/",
-		// Every P costs memory, and with their number fixed, an idle runtime sleeps.
-		Env:   []string{"GOMAXPROCS=2"},
+		Dir:   "/",
+		Env:   env,
 		Files: []uintptr{null.Fd(), log.Fd(), log.Fd(), listener.Fd()},
 		Sys:   &syscall.SysProcAttr{Setsid: true, PidFD: &pidfd},
 	})

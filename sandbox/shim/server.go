@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -68,21 +69,21 @@ type exchange struct {
 	conn  *net.UnixConn
 }
 
-// send ignores a caller that has gone: [exchange.hangup] tells of that.
+// send ignores a caller that has gone: [exchange.untilHangup] tells of that.
 func (x *exchange) send(r reply) { _ = json.NewEncoder(x.conn).Encode(r) }
 
-// hangup returns a channel that is closed when the connection is.
-func (x *exchange) hangup() <-chan struct{} {
-	closed := make(chan struct{})
+// untilHangup returns a context that ends with the connection.
+func (x *exchange) untilHangup() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
-		defer close(closed)
+		defer cancel()
 		for buffer := make([]byte, 1); ; {
 			if _, err := x.conn.Read(buffer); err != nil {
 				return
 			}
 		}
 	}()
-	return closed
+	return ctx
 }
 
 func (p *pod) serve(conn *net.UnixConn) {
@@ -98,7 +99,7 @@ func (p *pod) serve(conn *net.UnixConn) {
 	}
 	var last reply
 	if err == nil {
-		last, err = p.handle(x)
+		last, err = p.handle(x.untilHangup(), x)
 	}
 	if err != nil {
 		last = reply{Error: describe(err)}
@@ -106,16 +107,16 @@ func (p *pod) serve(conn *net.UnixConn) {
 	x.send(last)
 }
 
-func (p *pod) handle(x *exchange) (reply, error) {
+func (p *pod) handle(ctx context.Context, x *exchange) (reply, error) {
 	switch x.Op {
 	case opStart:
-		t, err := p.start(x.Key, x.Task, nil)
+		t, err := p.start(ctx, x.Key, x.Task, nil)
 		if err != nil {
 			return reply{}, err
 		}
 		return reply{Pid: t.container.Pid}, nil
 	case opRun:
-		return p.run(x)
+		return p.run(ctx, x)
 	case opRemove:
 		return reply{}, p.remove(x.Key)
 	case opStats:
@@ -130,9 +131,9 @@ func (p *pod) handle(x *exchange) (reply, error) {
 	}
 	switch x.Op {
 	case opWait:
-		return p.wait(x, t), nil
+		return p.wait(ctx, x, t), nil
 	case opExec:
-		return t.exec(x)
+		return t.exec(ctx, x)
 	case opSignal:
 		return reply{}, t.container.Signal(unix.Signal(x.Signal))
 	case opKill:

@@ -17,6 +17,7 @@ import (
 type Session struct {
 	call    *call
 	stdin   *os.File // the terminal, if there is one
+	slave   *os.File // its other end
 	tty     bool
 	outputs []*drain.Reader // stdout, and without a terminal stderr
 }
@@ -60,7 +61,7 @@ func (c Client) attach(ctx context.Context, req request, tty bool) (_ *Session, 
 		return nil, err
 	}
 	if tty {
-		if s.stdin, err = terminal.master(); err != nil {
+		if s.stdin, s.slave, err = terminal.open(); err != nil {
 			return nil, err
 		}
 		s.outputs = []*drain.Reader{drain.NewReader(s.stdin)}
@@ -138,6 +139,7 @@ func (s *Session) close() {
 		s.call.close()
 	}
 	s.stdin.Close()
+	s.slave.Close()
 	for _, output := range s.outputs {
 		output.Close()
 	}

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"context"
 	"errors"
 	"log"
 	"os"
@@ -15,26 +16,27 @@ import (
 
 // task is one start of a task.
 type task struct {
-	started   chan struct{}        // closed once container is set, or the start has failed
-	container *container.Container // nil if it has
-	pause     *stage.Pause         // nil unless it shares pids
-	streams   []*logs.Stream
-	stdin     *os.File // held open for an interactive task
+	cancelStart context.CancelCauseFunc
+	started     chan struct{}        // closed once container is set, or the start has failed
+	container   *container.Container // nil if it has
+	pause       *stage.Pause         // nil unless it shares pids
+	streams     []*logs.Stream
+	held        *os.File // open for its sake: an interactive task's stdin, or its end of its terminal
 
 	reason atomic.Pointer[string] // given for killing it
 	ended  chan struct{}          // closed once exit is set and nothing else is left
 	exit   Exit
 }
 
-func (t *task) start(p *pod, key string, spec *Task, attached *container.Stdio) (err error) {
+func (t *task) start(ctx context.Context, p *pod, key string, spec *Task, attached *container.Stdio) (err error) {
 	var c *container.Container
 	switch {
 	case attached != nil:
-		c, err = p.runtime.Start(key, &spec.Container, *attached)
+		c, err = p.runtime.Start(ctx, key, &spec.Container, *attached)
 	case spec.Terminal:
-		c, err = t.startOnTerminal(p, key, spec)
+		c, err = t.startOnTerminal(ctx, p, key, spec)
 	default:
-		c, err = t.startOnPipes(p, key, spec)
+		c, err = t.startOnPipes(ctx, p, key, spec)
 	}
 	if err != nil {
 		t.closeStdio()
@@ -48,11 +50,11 @@ func (t *task) start(p *pod, key string, spec *Task, attached *container.Stdio) 
 	return nil
 }
 
-func (t *task) startOnPipes(p *pod, key string, spec *Task) (_ *container.Container, err error) {
+func (t *task) startOnPipes(ctx context.Context, p *pod, key string, spec *Task) (_ *container.Container, err error) {
 	var stdio container.Stdio
 	defer func() { stdio.Close() }()
 	if spec.OpenStdin {
-		if stdio.In, t.stdin, err = os.Pipe(); err != nil {
+		if stdio.In, t.held, err = os.Pipe(); err != nil {
 			return nil, err
 		}
 	}
@@ -62,21 +64,21 @@ func (t *task) startOnPipes(p *pod, key string, spec *Task) (_ *container.Contai
 	if stdio.Err, err = t.pipeTo(spec.Stderr, p.announce); err != nil {
 		return nil, err
 	}
-	return p.runtime.Start(key, &spec.Container, stdio)
+	return p.runtime.Start(ctx, key, &spec.Container, stdio)
 }
 
-func (t *task) startOnTerminal(p *pod, key string, spec *Task) (*container.Container, error) {
+func (t *task) startOnTerminal(ctx context.Context, p *pod, key string, spec *Task) (*container.Container, error) {
 	terminal, err := newConsole()
 	if err != nil {
 		return nil, err
 	}
 	defer terminal.close()
-	c, err := p.runtime.Start(key, &spec.Container, container.Stdio{Console: terminal.far})
+	c, err := p.runtime.Start(ctx, key, &spec.Container, container.Stdio{Console: terminal.far})
 	if err != nil {
 		return nil, err
 	}
-	master, err := terminal.master()
-	if err == nil {
+	var master *os.File
+	if master, t.held, err = terminal.open(); err == nil {
 		err = t.copy(spec.Stdout, master, p.announce)
 	}
 	if err != nil {
@@ -106,7 +108,7 @@ func (t *task) copy(spec logs.Spec, source *os.File, warn func(string)) error {
 }
 
 func (t *task) closeStdio() {
-	t.stdin.Close()
+	t.held.Close()
 	for _, stream := range t.streams {
 		stream.Finish()
 	}
@@ -139,16 +141,13 @@ func (t *task) kill(reason string) error {
 	}
 }
 
-func (t *task) exec(x *exchange) (reply, error) {
-	process, err := t.container.Exec(x.Args, x.stdio)
+func (t *task) exec(ctx context.Context, x *exchange) (reply, error) {
+	process, err := t.container.Exec(ctx, x.Args, x.stdio)
 	x.stdio.Close()
 	if err != nil {
 		return reply{}, err
 	}
 	x.send(reply{Pid: process.Pid})
-	go func(hangup <-chan struct{}) {
-		<-hangup
-		process.KillGroup()
-	}(x.hangup())
+	context.AfterFunc(ctx, process.KillGroup)
 	return reply{Exit: &Exit{Exit: process.Wait()}}, nil
 }
