@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/cni"
+	"podns/internal/rmtree"
 	"podns/netns"
 	"podns/sandbox/container"
 	"podns/sandbox/rootfs"
@@ -172,7 +173,7 @@ func (d *Debug) Close() error {
 		err = d.pod.m.Release(d.Holder())
 	}
 	if err == nil {
-		err = os.RemoveAll(d.scratch())
+		err = rmtree.Remove(d.scratch())
 	}
 	if err != nil {
 		return fmt.Errorf("remove debug task %q: %w", d.name, err)

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"podns/cni"
-	"podns/internal/atomicfile"
 	"podns/sandbox/container"
 )
 
@@ -40,7 +39,19 @@ type TaskInfo struct {
 	TaskRecord
 	Holder string // see [Task.Holder]
 	Pids   []int
+	Status Status
 }
+
+// Status is what a task is doing, going by its record and its processes.
+type Status string
+
+// The statuses, in order.
+const (
+	Starting Status = "starting"
+	Running  Status = "running"
+	Exiting  Status = "exiting"
+	Exited   Status = "exited"
+)
 
 // Pods describes the pods of a data directory, oldest first. It takes no lock and
 // changes nothing, so it works with or without a driver.
@@ -70,8 +81,8 @@ func view(opts Options, id string) (_ *pod, err error) {
 	keys, err := p.taskKeys()
 	for _, key := range keys {
 		t := newTask(p, key)
-		if t.record, err = atomicfile.ReadJSON[TaskRecord](p.taskRecord(key)); err != nil {
-			t.record, err = TaskRecord{Name: key}, nil // reserved, and waiting for its image
+		if t.record, err = p.readTaskRecord(key); err != nil {
+			t.record, err = TaskRecord{Name: key, State: TaskStarting}, nil // reserved, and waiting for its image
 		}
 		p.tasks[key] = t
 	}
@@ -85,7 +96,16 @@ func (p *pod) info() PodInfo {
 	for _, t := range p.tasks {
 		pids, err := t.pids()
 		info.Damage = errors.Join(info.Damage, err)
-		info.Tasks = append(info.Tasks, TaskInfo{TaskRecord: t.record, Holder: t.Holder(), Pids: pids})
+		task := TaskInfo{TaskRecord: t.record, Holder: t.Holder(), Pids: pids, Status: Exited}
+		switch {
+		case task.State == TaskStarting && info.Over == "":
+			task.Status = Starting
+		case exiting(task.Pid, info.ShimPid):
+			task.Status = Exiting
+		case len(pids) > 0:
+			task.Status = Running
+		}
+		info.Tasks = append(info.Tasks, task)
 	}
 	slices.SortFunc(info.Tasks, func(a, b TaskInfo) int { return strings.Compare(a.Name, b.Name) })
 	if p.wired() {

@@ -64,7 +64,8 @@ type Manager struct {
 	filters   seccomp.Compiler
 	collector *collector
 	dns       dnsTally
-	warming   sync.WaitGroup
+	discarded chan struct{} // tells that the trash has grown
+	chores    sync.WaitGroup
 	dataLock  *os.File
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -78,9 +79,9 @@ type Manager struct {
 // Open takes the data directory for this process, picks up the pods in it, and
 // collects them from then on.
 func Open(opts Options) (_ *Manager, err error) {
-	m := &Manager{Options: opts, network: builtin.New(opts.Network), pods: map[string]*pod{}}
+	m := &Manager{Options: opts, network: builtin.New(opts.Network), pods: map[string]*pod{}, discarded: make(chan struct{}, 1)}
 	m.dns.seen = map[string]discovery.Stats{}
-	for _, dir := range []string{filepath.Join(m.Data, "pods"), filepath.Join(m.staging(), rootfs.RootName)} {
+	for _, dir := range []string{filepath.Join(m.Data, "pods"), m.trash(), filepath.Join(m.staging(), rootfs.RootName)} {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, fmt.Errorf("create state directory: %w", err)
 		}
@@ -107,7 +108,8 @@ func Open(opts Options) (_ *Manager, err error) {
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	go m.collector.run()
 	go m.network.Watch(m.ctx, func(message string) { m.Log.Warn(message) })
-	m.warming.Go(m.warmUp)
+	m.chores.Go(m.warmUp)
+	m.chores.Go(m.emptyTrash)
 	return m, nil
 }
 
@@ -124,7 +126,7 @@ func (m *Manager) warmUp() {
 func (m *Manager) Close() {
 	m.cancel()
 	<-m.collector.done
-	m.warming.Wait()
+	m.chores.Wait()
 	m.dataLock.Close()
 }
 

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 
@@ -103,8 +104,8 @@ func (p *pod) placeIPC(task *TaskSpec, pl *placement) (path string, err error) {
 
 // pin makes and prepares a namespace at path, unless one is there.
 func pin(kind netns.Kind, path string, prepare func() error) error {
-	if _, err := netns.Inode(path); err == nil {
-		return nil
+	if _, err := netns.Inode(path); !errors.Is(err, netns.ErrGone) {
+		return err
 	}
 	if err := netns.Remove(path); err != nil {
 		return err

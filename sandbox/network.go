@@ -23,8 +23,8 @@ const wiredName = "wired"
 // pinNetwork keeps the pod's network namespace under its own name. A group's may be
 // unlinked or replaced at any time, and this is how the difference shows.
 func (p *pod) pinNetwork() error {
-	if _, err := netns.Inode(p.net()); err == nil {
-		return nil
+	if _, err := netns.Inode(p.net()); !errors.Is(err, netns.ErrGone) {
+		return err
 	}
 	if err := netns.Remove(p.net()); err != nil {
 		return err

@@ -121,7 +121,7 @@ func (p *pod) resumeTasks(damage map[string]error) {
 			p.lose(t, p.stale())
 		case damage[key] != nil && !errors.Is(damage[key], fs.ErrNotExist):
 			p.lose(t, "the task's record was damaged")
-		case t.record.Pid == 0:
+		case t.record.State != TaskStarted:
 			p.lose(t, "podns was interrupted while starting or removing the task")
 		default:
 			t.watch()
@@ -154,7 +154,7 @@ func (p *pod) stale() string {
 	switch {
 	case p.record.BootID == "":
 		return "the pod's record was damaged"
-	case p.record.BootID != bootID():
+	case rebootedSince(p.record.BootID):
 		return "the node has rebooted"
 	case missing(p.inRun(recordName)):
 		return "podns was interrupted while making or removing the pod"
@@ -229,7 +229,11 @@ func (p *pod) settle(spec PodSpec, task string) error {
 // save stores the pod's record, and claims the pod if it is new.
 func (p *pod) save(record Record) error {
 	if p.record == nil {
-		record.Version, record.BootID, record.Created = recordVersion, bootID(), time.Now()
+		boot, err := bootID()
+		if err != nil {
+			return fmt.Errorf("record pod: %w", err)
+		}
+		record.Version, record.BootID, record.Created = recordVersion, boot, time.Now()
 		if err := os.MkdirAll(p.data, 0o700); err != nil { // removeForGood may have left it
 			return fmt.Errorf("record pod: %w", err)
 		}

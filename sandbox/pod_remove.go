@@ -20,6 +20,9 @@ func (p *pod) remove(reason string) error {
 		if !t.claimed && !p.abandoned() {
 			p.lose(t, reason)
 		}
+		t.unwanted = true
+	}
+	for _, t := range p.tasks {
 		if err := p.removeTask(t, reason); err != nil {
 			return err
 		}
@@ -92,7 +95,7 @@ func (p *pod) holdsGroupNetwork() bool {
 	}
 	current, err := netns.Inode(p.record.GroupNetwork)
 	pinned, _ := netns.Inode(p.net())
-	return err != nil || current == pinned
+	return errors.Is(err, netns.ErrGone) || err == nil && current == pinned
 }
 
 func (p *pod) unpinGroupNetwork() error {

@@ -7,9 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +29,7 @@ const DefaultRunDir = "/run/podns"
 //	    pod.json
 //	    cni/              what the operator's plugins were asked, to undo it
 //	    tasks/<key>/      what the task writes to an image's root
+//	<Data>/trash/         such directories, until they are deleted
 //	<Run>/pods/<id>/
 //	    pod.json          a second copy, should the first be damaged
 //	    net ipc uts shm/  pinned namespaces, and /dev/shm
@@ -78,9 +77,10 @@ type Record struct {
 
 // TaskRecord is what is stored about one start of a task.
 type TaskRecord struct {
-	Version int    `json:"version"`
-	ID      string `json:"id"`
-	Name    string `json:"name"`
+	Version int       `json:"version"`
+	ID      string    `json:"id"`
+	Name    string    `json:"name"`
+	State   TaskState `json:"state"`
 
 	// Set before the task is started.
 	Cgroup string            `json:"cgroup,omitempty"`
@@ -93,6 +93,17 @@ type TaskRecord struct {
 	Started time.Time `json:"started,omitzero"`
 }
 
+// TaskState is how far a task has come. Whether one that was started still runs is not
+// stored, since it may end while no driver is there.
+type TaskState string
+
+// The states, in order.
+const (
+	TaskStarting TaskState = "starting"
+	TaskStarted  TaskState = "started"
+	TaskRemoving TaskState = "removing"
+)
+
 const recordName = "pod.json"
 
 // errNewer protects what a later release wrote from being taken for damage.
@@ -100,7 +111,8 @@ var errNewer = errors.New("written by a newer podns: upgrade, or stop the alloca
 
 // undecided reports whether a failure to read a record leaves open that it is whole.
 func undecided(err error) bool {
-	return slices.ContainsFunc([]error{errNewer, unix.EIO, unix.EMFILE, unix.ENFILE, unix.ENOMEM}, func(cause error) bool { return errors.Is(err, cause) })
+	errno, failed := errors.AsType[unix.Errno](err)
+	return failed && errno != unix.ENOENT || errors.Is(err, errNewer)
 }
 
 func (d podDirs) writeRecord(r *Record) error {
@@ -121,7 +133,9 @@ func (d podDirs) readRecord() (*Record, error) {
 		return r, err
 	}
 	r, secondErr := readCopy(d.run)
-	if secondErr != nil {
+	if undecided(secondErr) {
+		return nil, secondErr
+	} else if secondErr != nil {
 		return nil, errors.Join(err, secondErr)
 	}
 	return r, nil
@@ -150,6 +164,16 @@ func (d podDirs) readTaskRecord(taskKey string) (TaskRecord, error) {
 	r, err := atomicfile.ReadJSON[TaskRecord](d.taskRecord(taskKey))
 	if err := checkRecord(r.Version, key(r.Name) == taskKey, err); err != nil {
 		return TaskRecord{}, fmt.Errorf("record of task %q in pod %q: %w", taskKey, filepath.Base(d.run), err)
+	}
+	// The first release stored no state, and cleared the pid when it began a removal.
+	switch {
+	case r.State != "":
+	case r.Pid != 0:
+		r.State = TaskStarted
+	case r.Started.IsZero():
+		r.State = TaskStarting
+	default:
+		r.State = TaskRemoving
 	}
 	return r, nil
 }
@@ -181,10 +205,21 @@ func isPlain(name string) bool {
 	return name != "" && strings.Trim(name, plain) == ""
 }
 
-var bootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return strings.TrimSpace(string(id))
-})
+func bootID() (string, error) {
+	const path = "/proc/sys/kernel/random/boot_id"
+	text, err := os.ReadFile(path)
+	id := strings.TrimSpace(string(text))
+	if err == nil && id == "" {
+		err = fmt.Errorf("%s is empty: unmount what covers it", path)
+	}
+	return id, err
+}
+
+// rebootedSince is true only on proof.
+func rebootedSince(boot string) bool {
+	now, err := bootID()
+	return err == nil && now != boot
+}
 
 // list takes a missing directory for an empty one.
 func list(dir string) (names []string, err error) {

@@ -145,7 +145,7 @@ func (t *Task) kill(reason string) error {
 		return nil
 	}
 	err := t.pod.shim.Kill(t.key, reason)
-	if _, answered := errors.AsType[*shim.Error](err); err != nil && !answered {
+	if t.pod.shim.Stuck(err) {
 		err = t.pod.shim.Abort()
 	}
 	select {
@@ -154,7 +154,7 @@ func (t *Task) kill(reason string) error {
 	case <-t.pod.m.ctx.Done():
 		return t.pod.m.ctx.Err()
 	case <-time.After(killPatience):
-		return errors.Join(fmt.Errorf("task %q survives SIGKILL: look for a process in state D", t.record.Name), err)
+		return errors.Join(fmt.Errorf("task %q survives SIGKILL: \"podns doctor\" tells why", t.record.Name), err)
 	}
 }
 
@@ -217,6 +217,10 @@ func (p *pod) removeTask(t *Task, reason string) error {
 		}
 	}
 	if err := p.shim.Remove(t.key); err != nil {
+		// What hangs may be this task alone, which is no reason to end its siblings.
+		if p.runsOtherThan(t) && !p.shim.Stuck(err) {
+			return errors.Join(fmt.Errorf("remove task %q: %w", t.record.Name, err), t.removeCgroup())
+		}
 		if err := p.shim.Abort(); err != nil {
 			return err
 		}
@@ -230,15 +234,15 @@ func (p *pod) removeTask(t *Task, reason string) error {
 			p.m.Log.Warn("withdraw ports", "task", t.id, "error", err) // they go with the pod
 		}
 	}
-	if err := os.Remove(p.taskRecord(t.key)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	failpoint.Hit("task.unrecorded")
 	if err := p.m.Release(t.Holder()); err != nil {
 		return err
 	}
 	failpoint.Hit("task.released")
-	if err := os.RemoveAll(p.scratch(t.key)); err != nil {
+	if err := os.Remove(p.taskRecord(t.key)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	failpoint.Hit("task.unrecorded")
+	if err := p.m.discard(p.scratch(t.key)); err != nil {
 		return err
 	}
 	delete(p.tasks, t.key)
@@ -247,12 +251,22 @@ func (p *pod) removeTask(t *Task, reason string) error {
 	return nil
 }
 
+// runsOtherThan reports whether a task other than t runs or is about to.
+func (p *pod) runsOtherThan(t *Task) bool {
+	for _, other := range p.tasks {
+		if other != t && !other.unwanted && other.checkRunning() == nil {
+			return true
+		}
+	}
+	return false
+}
+
 // recordRemoval has a later manager remove the task, rather than keep its exit for an
 // owner that will not come. Having no room to write this is no reason to stop.
 func (t *Task) recordRemoval() {
 	record := t.record
-	record.Pid = 0
-	_ = atomicfile.WriteJSON(t.pod.taskRecord(t.key), record)
+	record.State = TaskRemoving
+	_ = atomicfile.WriteJSONForBoot(t.pod.taskRecord(t.key), record)
 	failpoint.Hit("task.removing")
 }
 

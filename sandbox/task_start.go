@@ -35,7 +35,7 @@ func (m *Manager) Reserve(spec PodSpec, name, id string) (_ *Task, err error) {
 	}()
 
 	t := newTask(p, key(name))
-	t.id, t.claimed, t.record = id, true, TaskRecord{Version: recordVersion, ID: id, Name: name}
+	t.id, t.claimed, t.record = id, true, TaskRecord{Version: recordVersion, ID: id, Name: name, State: TaskStarting}
 	if earlier := p.tasks[t.key]; earlier != nil {
 		if earlier.checkRunning() == nil {
 			p.lose(earlier, "podns or Nomad was interrupted while starting the task, so the instance that had started was ended")
@@ -101,7 +101,7 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 	if p.tasks[t.key] != t {
 		return Started{}, errRemoved
 	}
-	t.record.Pid, t.record.Started = pid, time.Now()
+	t.record.State, t.record.Pid, t.record.Started = TaskStarted, pid, time.Now()
 	if err := atomicfile.WriteJSONForBoot(p.taskRecord(t.key), t.record); err != nil {
 		return Started{}, err
 	}

@@ -46,8 +46,8 @@ func newBed(tb testing.TB) *bed {
 	return &bed{Manager: m, tb: tb, allocDir: tb.TempDir()}
 }
 
-// start runs sleep as nobody, in a pod that shares everything but the network.
-func (b *bed) start(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskSpec)) (*sandbox.Task, sandbox.Started, error) {
+// reserve prepares to run sleep as nobody, in a pod that shares everything but the network.
+func (b *bed) reserve(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskSpec)) (*sandbox.Task, *sandbox.TaskSpec, error) {
 	podSpec := sandbox.PodSpec{
 		Identity: sandbox.Identity{ID: pod, AllocDir: b.allocDir, Namespace: "default"}, Hostname: pod,
 		Settings: sandbox.Settings{Share: sandbox.Share{PID: true, IPC: true, UTS: true}, ShmSize: 1 << 20, DNS: true},
@@ -62,13 +62,21 @@ func (b *bed) start(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskS
 	edit(&podSpec, spec)
 	task, err := b.Reserve(podSpec, name, pod+"/"+name)
 	if err != nil {
-		return nil, sandbox.Started{}, err
+		return nil, nil, err
 	}
 	b.tb.Cleanup(func() {
 		if err := task.Destroy(); err != nil {
 			b.tb.Error(err)
 		}
 	})
+	return task, spec, nil
+}
+
+func (b *bed) start(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskSpec)) (*sandbox.Task, sandbox.Started, error) {
+	task, spec, err := b.reserve(pod, name, edit)
+	if err != nil {
+		return nil, sandbox.Started{}, err
+	}
 	started, err := task.Start(context.Background(), spec)
 	return task, started, err
 }

@@ -97,3 +97,14 @@ func words(pids []int) string {
 	text := fmt.Sprint(pids)
 	return text[1 : len(text)-1]
 }
+
+func TestUnreadableBootIDIsNoReboot(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, cluster.NodeConfig{})
+	alloc := n.serve(t, webPod("host"))
+	check := n.untouched(t, alloc)
+	n.Sh(t, ": >/run/boot_id") // which the node has in place of the kernel's
+	n.killDriver(t)
+	check(t)
+	n.stop(t, alloc)
+}

@@ -92,6 +92,7 @@ func (e *exam) run(ctx context.Context) (err error) {
 		{"network", false, e.network},
 		{"dns", true, func() string { return e.dns(ctx) }},
 		{"consul", true, func() string { return e.consul(ctx) }},
+		{"tasks", false, func() string { return e.tasks(ctx) }},
 		{"leftovers", false, e.leftovers},
 	} {
 		e.check = check.name

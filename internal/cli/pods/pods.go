@@ -49,7 +49,7 @@ type task struct {
 	Processes []process         `json:"processes,omitempty"`
 }
 
-const running = "running"
+const running = string(sandbox.Running)
 
 func describe(info sandbox.PodInfo) pod {
 	p := pod{
@@ -66,11 +66,9 @@ func describe(info sandbox.PodInfo) pod {
 		p.Shares = append(p.Shares, strings.Split(s.Share.String(), ",")...)
 	}
 	for _, t := range info.Tasks {
-		described := task{Name: t.Name, State: "exited", Image: t.Image, Labels: t.Labels, Started: t.Started}
-		if t.Pid == 0 {
-			described.State = "starting"
-		} else if len(t.Pids) > 0 {
-			described.State, described.Pid = running, t.Pid
+		described := task{Name: t.Name, State: string(t.Status), Image: t.Image, Labels: t.Labels, Started: t.Started}
+		if t.Status == sandbox.Running || t.Status == sandbox.Exiting {
+			described.Pid = t.Pid
 		}
 		p.Tasks = append(p.Tasks, described)
 	}
