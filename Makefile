@@ -23,7 +23,7 @@ export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
 export PODNS_CNI_PATH          ?= $(PODNS_TOOLS)/cni
 
 .NOTPARALLEL:
-.PHONY: help build build-failpoints build-releases demo dist proto lint vet test test-unit test-root test-e2e test-vm soak bench clean need-root
+.PHONY: help build build-failpoints build-race build-releases demo dist proto lint vet test test-unit test-root test-e2e test-race test-vm soak bench clean need-root
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -37,6 +37,10 @@ build-failpoints: deps-build
 # Only the upgrade test needs these, and it repeats the error if one cannot be built.
 build-releases:
 	@scripts/build-releases >/dev/null || true
+
+# With the flags of the packages' tests, whose compiled dependencies it reuses.
+build-race: deps-build
+	go build -race -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)' -o bin/podns-race .
 
 demo: need-root deps-demo build ## Show a pod at work on a throwaway Nomad (root)
 	@scripts/isolate scripts/demo
@@ -57,7 +61,7 @@ lint: deps-build deps-lint ## Run golangci-lint
 vet: deps-build ## Run go vet
 	go vet -trimpath -tags $(TAGS),failpoints,e2e ./...
 
-test: need-root test-unit test-root test-e2e ## Run all three tiers of tests (root)
+test: need-root test-unit test-root test-e2e test-race ## Run all tiers of tests (root)
 
 test-unit: deps-build ## Run the tests that need no privileges
 	$(RACE) $(TESTFLAGS) $(PACKAGES)
@@ -68,6 +72,9 @@ test-root: need-root deps-test build build-failpoints ## Run the packages' tests
 # These tests mostly wait for Nomad, so more of them run at once than there are cores.
 test-e2e: need-root deps-test build build-failpoints build-releases ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
 	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
+
+test-race: build-race ## Run the core jobs with the race detector in the driver and the shims (root)
+	$(MAKE) test-e2e E2E=./test/e2e PODNS_BINARY=$(CURDIR)/bin/podns-race
 
 test-vm: need-root deps-test build build-failpoints ## Test on cgroup v2, under QEMU with Debian's kernel (root)
 	TAGS=$(TAGS) scripts/test-vm

@@ -124,7 +124,7 @@ func (n *Node) StartAgent(tb testing.TB) {
 		}
 	}()
 	cmd := n.Command("nomad", "agent", "-config", ConfigDir)
-	cmd.Env = append(cmd.Env, n.config.Env...)
+	cmd.Env = slices.Concat(cmd.Env, n.config.Env, []string{"GORACE=atexit_sleep_ms=0 log_path=" + raceReports()})
 	started := time.Now()
 	n.agent = startProcess(tb, cmd, n.logPath())
 

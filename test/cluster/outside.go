@@ -44,6 +44,12 @@ func Main(m *testing.M) int {
 	}
 	code := m.Run()
 	endShared()
+	reports, _ := filepath.Glob(raceReports() + ".*")
+	for _, report := range reports {
+		text, _ := os.ReadFile(report)
+		fmt.Fprintf(os.Stderr, "cluster: podns has a data race:\n%s", text)
+		code = 1
+	}
 	if os.Getenv("PODNS_KEEP") != "" {
 		fmt.Fprintln(os.Stderr, "cluster: kept", disks)
 	} else if err := os.RemoveAll(disks); err != nil {
@@ -52,6 +58,10 @@ func Main(m *testing.M) int {
 	}
 	return code
 }
+
+// raceReports begins the names of the files in which a podns that was built with -race
+// reports what it finds, in whichever role.
+func raceReports() string { return filepath.Join(disks, "race") }
 
 func setUpOutside() (err error) {
 	if !testenv.Isolated() {
