@@ -78,12 +78,14 @@ func (s *soak) kill(pid int) bool {
 	return s.node.Command("sh", "-c", "kill -KILL "+strconv.Itoa(pid)).Run() == nil
 }
 
-// killOne spares the serving pod's shim and that shim's children.
+// killOne spares the serving pod's shim and that shim's children. It spares the flapping
+// pod's too, since that would free a task that had got stuck.
 func (s *soak) killOne(prefix string, luck int) bool {
 	spared := s.node.PID(s, "podns-shim "+s.serving.ID)
+	alsoSpared := s.node.PID(s, "podns-shim "+s.flapping.ID)
 	processes := s.node.Processes(s)
 	maps.DeleteFunc(processes, func(pid int, command string) bool {
-		return !strings.HasPrefix(command, prefix) || pid == spared || s.isChild(pid, spared)
+		return !strings.HasPrefix(command, prefix) || pid == spared || pid == alsoSpared || s.isChild(pid, spared) || s.isChild(pid, alsoSpared)
 	})
 	pids := slices.Sorted(maps.Keys(processes))
 	return len(pids) > 0 && s.kill(pids[luck%len(pids)])

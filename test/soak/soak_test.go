@@ -38,6 +38,9 @@ type soak struct {
 	lives   int // pods that answered and were stopped
 	refused int // allocations that Nomad failed on its own
 	kills   map[string]int
+
+	flapping  *flapping       // while waves run
+	stillborn map[string]bool // by allocation id
 }
 
 func TestSoak(t *testing.T) {
@@ -45,8 +48,9 @@ func TestSoak(t *testing.T) {
 	t.Logf("SOAK_PODS=%d SOAK_SEED=%d", pods, seed)
 	s := &soak{
 		T: t, node: cluster.NewNode(t, cluster.NodeConfig{Plugin: plugin}),
-		random: rand.New(rand.NewPCG(uint64(seed), 0)), kills: map[string]int{}, count: min(max(pods/50, 3), 10),
+		random: rand.New(rand.NewPCG(uint64(seed), 0)), kills: map[string]int{}, stillborn: map[string]bool{}, count: min(max(pods/50, 3), 10),
 	}
+	s.startConsul()
 	s.serving = s.node.Run(t, webPod("cni/podns", "all", 1)).WaitRunning(t)
 	s.serving.WaitHTTP(t, "http", "/")
 	// A stopping agent saves its state. Killed before that, it may fail a young allocation.
@@ -114,15 +118,18 @@ func webPod(mode, share string, count int) string {
 // liveUntil runs waves until there have been that many lives, and wants nothing left.
 func (s *soak) liveUntil(lives int, faults []fault) {
 	deck := deck{random: s.random, faults: faults}
+	s.flapping = s.startFlapping()
 	for barren := 0; s.lives < lives; {
 		before := s.lives
 		s.wave(&deck)
+		s.flapping.wantRestart()
 		if barren++; s.lives > before {
 			barren = 0
 		} else if barren == 10 {
 			s.Fatal("Nomad refuses every allocation")
 		}
 	}
+	s.flapping.stop()
 	testenv.Eventually(s, func() error {
 		s.stopStrays()
 		s.collect()
@@ -174,7 +181,7 @@ func (s *soak) stopStrays() {
 	}
 	jobs := map[string]bool{}
 	for _, stub := range stubs {
-		if stub.ID != s.serving.ID && stub.DesiredStatus == api.AllocDesiredStatusRun && stub.ClientStatus == api.AllocClientStatusRunning {
+		if stub.ID != s.serving.ID && stub.ID != s.flapping.ID && stub.DesiredStatus == api.AllocDesiredStatusRun && stub.ClientStatus == api.AllocClientStatusRunning {
 			jobs[stub.JobID] = true
 		}
 	}
@@ -194,7 +201,7 @@ func (s *soak) deregister(jobID string) {
 func (s *soak) waitOver(alloc *cluster.Alloc) {
 	restarted := false
 	alloc.Wait(s, func(info *api.Allocation) error {
-		if stillborn(info) || ended(info) {
+		if s.neverRan(info) || ended(info) {
 			return nil
 		}
 		if info.DesiredStatus == api.AllocDesiredStatusRun {
@@ -214,7 +221,7 @@ func (s *soak) countAnswering(allocs []*cluster.Alloc) (count int) {
 	for _, alloc := range allocs {
 		url := "http://" + alloc.Addr(s, "http")
 		alloc.Wait(s, func(info *api.Allocation) error {
-			if stillborn(info) || setupFailed(info) {
+			if s.neverRan(info) || setupFailed(info) {
 				return nil
 			}
 			for _, state := range info.TaskStates {
@@ -245,10 +252,14 @@ func ended(info *api.Allocation) bool {
 	return info.ClientTerminalStatus()
 }
 
-// stillborn is an allocation that came while Nomad still held a dead driver.
-func stillborn(info *api.Allocation) bool {
+// neverRan is an allocation that came while Nomad still held a dead driver. Nomad fails it
+// without an event, and an agent that finds it in its saved state calls it complete.
+func (s *soak) neverRan(info *api.Allocation) bool {
 	web := info.TaskStates["web"]
-	return info.ClientStatus == api.AllocClientStatusFailed && web != nil && len(web.Events) == 0
+	if info.ClientStatus == api.AllocClientStatusFailed && web != nil && len(web.Events) == 0 {
+		s.stillborn[info.ID] = true
+	}
+	return s.stillborn[info.ID] && info.ClientTerminalStatus() && web.StartedAt.IsZero()
 }
 
 // setupFailed is an allocation whose network Nomad could not set up, or had not saved
