@@ -89,7 +89,7 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 	if err != nil {
 		return Started{}, err
 	}
-	pid, err := p.shim.Start(t.key, request)
+	pid, err := p.shim.Start(ctx, t.key, request)
 	if err != nil {
 		return Started{}, err
 	}

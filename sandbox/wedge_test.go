@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podns/internal/failpoint"
 	"podns/internal/testenv"
 	"podns/sandbox"
 )
@@ -131,6 +132,52 @@ func TestHookThatHangsEndsOnlyItsOwnTask(t *testing.T) {
 			testenv.Must(t, sibling.Destroy())
 		})
 	}
+}
+
+// expiring is a context whose deadline passes when the test says so.
+type expiring struct{ context.Context }
+
+func (e expiring) Err() error {
+	if e.Context.Err() != nil {
+		return context.DeadlineExceeded
+	}
+	return nil
+}
+
+// Value hides the context within, whose own error would otherwise be passed on.
+func (expiring) Value(any) any { return nil }
+
+func TestStartThatCannotBeInterruptedFailsAlone(t *testing.T) {
+	b := newBed(t)
+	b.reopen(func(opts *sandbox.Options) { opts.Executable = os.Getenv("PODNS_FAILPOINTS_BINARY") })
+	sibling := b.sleeper("pod")
+	// The shim blocks in opening this, as it would on a mount that does not answer.
+	step := filepath.Join(failpoint.SeenDir, "container.created")
+	testenv.Must(t, errors.Join(os.MkdirAll(failpoint.SeenDir, 0o700), unix.Mkfifo(step, 0o600)))
+	defer os.RemoveAll(failpoint.SeenDir)
+
+	task, spec, err := b.reserve("pod", "hangs", func(*sandbox.PodSpec, *sandbox.TaskSpec) {})
+	testenv.Must(t, err)
+	ctx, expire := context.WithCancel(t.Context())
+	started := make(chan error, 1)
+	go func() {
+		_, err := task.Start(expiring{ctx}, spec)
+		started <- err
+	}()
+	testenv.Eventually(t, func() error { return unix.Access(filepath.Join(b.Run, "pods/pod/containers/hangs"), unix.F_OK) })
+	expire()
+	testenv.WantContains(t, fmt.Sprint(<-started), "did not start within")
+	testenv.WantContains(t, fmt.Sprint(task.Destroy()), "hangs in the kernel")
+	if got := b.sh(sibling, "echo alive"); got != "alive" {
+		t.Errorf("the sibling says %q", got)
+	}
+
+	reader, err := os.OpenFile(step, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	testenv.Must(t, err)
+	defer reader.Close()
+	testenv.Must(t, task.Destroy())
+	b.waitChildren("pod", 2)
+	testenv.Must(t, sibling.Destroy())
 }
 
 func TestDeepRootIsRemoved(t *testing.T) {

@@ -78,7 +78,11 @@ func (c *call) close() {
 }
 
 func (c Client) ask(req request, timeout time.Duration) (reply, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	return c.askUntil(context.Background(), req, timeout)
+}
+
+func (c Client) askUntil(ctx context.Context, req request, timeout time.Duration) (reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var r reply
 	call, err := c.open(ctx, req, container.Stdio{})
@@ -86,8 +90,8 @@ func (c Client) ask(req request, timeout time.Duration) (reply, error) {
 		defer call.close()
 		r, err = call.next()
 	}
-	if err != nil && ctx.Err() != nil {
-		err = fmt.Errorf("%w within %v", errSilent, timeout)
+	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		err = errSilent
 	}
 	return r, err
 }
@@ -111,10 +115,12 @@ func (c Client) Running() bool {
 }
 
 // Start starts a task, in place of any earlier one with that key, and returns its pid.
-func (c Client) Start(key string, task *Task) (int, error) {
-	r, err := c.ask(request{Op: opStart, Key: key, Task: task}, startPatience)
+// The shim gives up if ctx ends.
+func (c Client) Start(ctx context.Context, key string, task *Task) (int, error) {
+	began := time.Now()
+	r, err := c.askUntil(ctx, request{Op: opStart, Key: key, Task: task}, startPatience)
 	if errors.Is(err, errSilent) {
-		err = fmt.Errorf("the task did not start within %v: look for a device's hook or a mount that hangs", startPatience)
+		err = fmt.Errorf("the task did not start within %v: look for a device's hook or a mount that hangs", time.Since(began).Round(time.Second))
 	}
 	return r.Pid, err
 }

@@ -175,13 +175,22 @@ func (p *pod) wait(ctx context.Context, x *exchange, t *task) reply {
 	}
 }
 
+// cancelPatience is how long a start may take to give up. What it started is killed, but
+// a system call of the shim's own cannot be interrupted.
+const cancelPatience = 5 * time.Second
+
 func (p *pod) remove(key string) error {
 	t := p.lookup(key)
 	if t == nil {
 		return nil
 	}
 	t.cancelStart(errors.New("the task was removed while it was starting"))
-	if <-t.started; t.container == nil {
+	select {
+	case <-t.started:
+	case <-time.After(cancelPatience):
+		return fmt.Errorf("the start of task %q hangs in the kernel: look for a mount that does not answer", key)
+	}
+	if t.container == nil {
 		return nil
 	}
 	if err := t.kill(""); err != nil {

@@ -23,6 +23,9 @@ func (e *exam) kernel() string {
 	if mode, err := os.ReadFile("/proc/self/status"); err == nil && !strings.Contains(string(mode), "\nSeccomp:") {
 		e.notef(command.Fail, "this kernel has no seccomp: boot one with CONFIG_SECCOMP_FILTER")
 	}
+	if _, err := os.Stat("/proc/thread-self/children"); err != nil {
+		e.notef(command.Warn, "this kernel does not list a thread's children, so a start that hangs cannot be killed: boot one with CONFIG_PROC_CHILDREN")
+	}
 	var name unix.Utsname
 	e.fail(unix.Uname(&name))
 	return "Linux " + unix.ByteSliceToString(name.Release[:])
