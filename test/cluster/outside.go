@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/rmtree"
 	"podns/internal/testenv"
 )
 
@@ -52,7 +53,7 @@ func Main(m *testing.M) int {
 	}
 	if os.Getenv("PODNS_KEEP") != "" {
 		fmt.Fprintln(os.Stderr, "cluster: kept", disks)
-	} else if err := os.RemoveAll(disks); err != nil {
+	} else if err := rmtree.Remove(disks); err != nil {
 		fmt.Fprintln(os.Stderr, "cluster:", err)
 		return 1
 	}
