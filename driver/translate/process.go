@@ -39,7 +39,7 @@ func (t *translation) root() {
 		return
 	}
 	t.Task.Root.Image, t.Task.ReadonlyRoot = &rootfs.Image{}, k.ReadonlyRootfs
-	t.Pull = &Pull{Timeout: defaultPullTimeout, Request: image.Request{Ref: k.Image, ForcePull: k.ForcePull, AuthSoftFail: k.AuthSoftFail}}
+	t.Pull = &Pull{Timeout: defaultPullTimeout, Request: image.Request{Ref: k.Image, Tenant: t.Pod.Namespace, ForcePull: k.ForcePull, AuthSoftFail: k.AuthSoftFail}}
 	var err error
 	if t.Task.Image, err = image.ParseRef(k.Image); err != nil {
 		t.errs = append(t.errs, err)

@@ -28,12 +28,13 @@ const parallelLayers = 3
 // assembly brings the layers of one image into the store.
 type assembly struct {
 	*lease
-	plan  *plan
-	meter *meter
-	size  atomic.Int64 // unpacked so far
+	tenant string
+	plan   *plan
+	meter  *meter
+	size   atomic.Int64 // unpacked so far
 }
 
-func assemble(ctx context.Context, l *lease, p *plan, report func(Progress)) (imageRecord, error) {
+func assemble(ctx context.Context, l *lease, p *plan, req Request) (imageRecord, error) {
 	config, diffIDs, err := parseConfig(p.config)
 	if err != nil {
 		return imageRecord{}, err
@@ -41,7 +42,7 @@ func assemble(ctx context.Context, l *lease, p *plan, report func(Progress)) (im
 	if len(diffIDs) != len(p.layers) {
 		return imageRecord{}, fmt.Errorf("its manifest lists %d layers, but its config %d", len(p.layers), len(diffIDs))
 	}
-	a := &assembly{lease: l, plan: p, meter: &meter{report: report}}
+	a := &assembly{lease: l, tenant: req.Tenant, plan: p, meter: &meter{report: req.Progress}}
 	layers, err := a.addAll(ctx, diffIDs)
 	if err != nil {
 		return imageRecord{}, err
@@ -120,11 +121,12 @@ func (a *assembly) add(ctx context.Context, b blob, diffID v1.Hash) (layer.Layer
 	)
 	// Pulls take turns by where the bytes come from, not by what they are said to be.
 	// Otherwise a tenant's stalling registry could hold up everybody's base image.
+	// Each tenant has its own turns, since a pull may wait for its tenant's share of memory.
 	turn := a.origin(b)
 	if turn == "" {
 		turn = a.dir + diffID.String()
 	}
-	err := a.store.exclusively(ctx, turn, func() (err error) {
+	err := a.store.exclusively(ctx, fileName(a.tenant, turn), func() (err error) {
 		var stored bool
 		if record, stored = a.store.readLayer(diffID.String()); stored {
 			if err := a.reserve(record.Size); err != nil || a.mayReuse(ctx, record, b) {
@@ -230,7 +232,7 @@ func (a *assembly) readVerified(ctx context.Context, b blob, diffID v1.Hash, pro
 	}
 	defer func() { _ = body.Close() }()
 	compressed := io.TeeReader(body, progress)
-	plain, err := layer.Decompress(ctx, a.store.capped(compressed), a.dir)
+	plain, err := layer.Decompress(ctx, a.store.capped(compressed), a.dir, a.tenant)
 	if err != nil {
 		return 0, err
 	}

@@ -56,6 +56,7 @@ func (o Options) registries() registry.Config {
 // Request asks for an image.
 type Request struct {
 	Ref          string
+	Tenant       string   // who asks: a Nomad namespace, or "" for the command line
 	ForcePull    bool     // do not trust a stored copy to be current
 	Auth         *Auth    // the job's own login
 	AuthSoftFail bool     // pull anonymously if the node's login cannot be looked up

@@ -31,7 +31,8 @@ func (a *acquisition) load(ctx context.Context) (*Image, error) {
 	}
 	var img *Image
 	// Taking turns keeps a burst of allocations from filling the disk with copies.
-	err = a.store.exclusively(ctx, scope, func() (err error) {
+	// As with layers, each tenant has its own turns.
+	err = a.store.exclusively(ctx, fileName(a.Tenant, scope), func() (err error) {
 		if img, err = a.reuse(scope); errors.Is(err, errNotStored) {
 			img, err = a.unpackArchive(ctx, input())
 		}
@@ -67,7 +68,7 @@ func (a *acquisition) unpackArchive(ctx context.Context, input io.Reader) (*Imag
 	if err != nil {
 		return nil, err
 	}
-	record, err := assemble(ctx, lease, plan, a.Progress)
+	record, err := assemble(ctx, lease, plan, a.Request)
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +93,7 @@ func archiveScope(ctx context.Context, r io.Reader, consume func(io.Reader) erro
 
 // spool decompresses an archive, whose members are needed out of order.
 func (a *acquisition) spool(ctx context.Context, to io.Writer, from io.Reader, scratch string) (err error) {
-	plain, err := layer.Decompress(ctx, a.store.capped(from), scratch)
+	plain, err := layer.Decompress(ctx, a.store.capped(from), scratch, a.Tenant)
 	if err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ func (a *acquisition) pullFrom(ctx context.Context, endpoint registry.Endpoint) 
 		return nil, err
 	}
 	defer lease.end()
-	record, err := assemble(ctx, lease, plan, a.Progress)
+	record, err := assemble(ctx, lease, plan, a.Request)
 	if err != nil {
 		return nil, err
 	}

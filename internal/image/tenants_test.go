@@ -1,8 +1,12 @@
 package image
 
 import (
+	"bytes"
 	"net/http"
+	"path/filepath"
 	"testing"
+
+	"podns/internal/image/layer"
 )
 
 func TestForgedLayerIsNotPlanted(t *testing.T) {
@@ -80,4 +84,32 @@ func TestStallingRegistryHoldsUpNobodyElse(t *testing.T) {
 	resume()
 	check(t, <-stalled)
 	equal(t, "content", fileOf(t, quick, "f"), "base")
+}
+
+func TestTenantThatWaitsForMemoryKeepsNoImageFromOthers(t *testing.T) {
+	for _, verb := range []string{"pull", "load"} {
+		t.Run(verb, func(t *testing.T) {
+			s, r := newStore(t, Options{}), newRegistry(t)
+			img := withLongWindow(tarOf(file("f", "base")))
+			req := Request{Ref: r.push("a:1", img)}
+			if verb == "load" {
+				req.Archive = archiveFile(t, img.savedAs(req.Ref))
+			}
+			share := must(layer.Decompress(t.Context(), bytes.NewReader(img.blobs[0]), t.TempDir(), req.Tenant))
+			waiting := make(chan error, 1)
+			go func(req Request) {
+				_, err := s.Acquire(t.Context(), "", req)
+				waiting <- err
+			}(req)
+			await(t, "the first tenant's turn", func() bool {
+				copies := must(filepath.Glob(s.path(tmpDir, "*/archive.tar")))
+				return len(copies)+r.downloads(img.blobs[0]) > 0
+			})
+			req.Tenant = "other"
+			equal(t, "content", fileOf(t, acquire(t, s, "other", req), "f"), "base")
+			equal(t, "results of the first tenant", len(waiting), 0)
+			check(t, share.Close())
+			check(t, <-waiting)
+		})
+	}
 }

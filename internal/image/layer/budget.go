@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
+	"sync"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -19,11 +20,11 @@ const (
 	maxWindow = 128 << 20
 )
 
-// The decoders of a process share these bytes. With two budgets, usual streams never
+// The decoders of a process share these. With two budgets, usual streams never
 // wait for large ones.
 var (
-	usualBudget = semaphore.NewWeighted(8 * usualWindow)
-	largeBudget = semaphore.NewWeighted(2 * maxWindow)
+	usualBudget = newBudget(4 * usualWindow)
+	largeBudget = newBudget(maxWindow)
 )
 
 // A costlyFormat is a compression whose decoder takes megabytes.
@@ -36,7 +37,7 @@ type costlyFormat struct {
 
 // decompress copies all of r to a file in scratch before it waits for memory, so that
 // a sender who stalls holds none.
-func (f costlyFormat) decompress(ctx context.Context, r io.Reader, scratch string) (_ io.ReadCloser, err error) {
+func (f costlyFormat) decompress(ctx context.Context, r io.Reader, scratch, tenant string) (_ io.ReadCloser, err error) {
 	spool, err := os.CreateTemp(scratch, "compressed-")
 	if err != nil {
 		return nil, err
@@ -57,7 +58,7 @@ func (f costlyFormat) decompress(ctx context.Context, r io.Reader, scratch strin
 		return nil, err
 	}
 	window = max(window, usualWindow)
-	release, err := reserveWindow(ctx, window)
+	release, err := reserveWindow(ctx, tenant, window)
 	if err != nil {
 		return nil, err
 	}
@@ -93,18 +94,59 @@ func (b *budgeted) Close() error {
 	return err
 }
 
-func reserveWindow(ctx context.Context, window int64) (release func(), err error) {
-	budget := usualBudget
+func reserveWindow(ctx context.Context, tenant string, window int64) (release func(), err error) {
+	b := usualBudget
 	if window > usualWindow {
-		budget = largeBudget
+		b = largeBudget
 	}
-	if err := budget.Acquire(ctx, window); err != nil {
+	if err := b.acquire(ctx, tenant, window); err != nil {
 		return nil, fmt.Errorf("wait for other layers to be decompressed: %w", err)
 	}
 	return func() {
-		if budget == largeBudget {
+		if b == largeBudget {
 			debug.FreeOSMemory() // or the next window would be allocated beside this one
 		}
-		budget.Release(window)
+		b.release(tenant, window)
 	}, nil
+}
+
+// A budget is memory for decoders. A layer decides how long its decoder lives, so one
+// tenant may hold or queue for only a share of half, and any window fits in the rest.
+type budget struct {
+	all       *semaphore.Weighted
+	shareSize int64
+
+	mu     sync.Mutex                     // guards shares
+	shares map[string]*semaphore.Weighted // by tenant; never removed, since only operators add tenants
+}
+
+func newBudget(shareSize int64) *budget {
+	return &budget{all: semaphore.NewWeighted(2 * shareSize), shareSize: shareSize, shares: map[string]*semaphore.Weighted{}}
+}
+
+func (b *budget) share(tenant string) *semaphore.Weighted {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.shares[tenant] == nil {
+		b.shares[tenant] = semaphore.NewWeighted(b.shareSize)
+	}
+	return b.shares[tenant]
+}
+
+// acquire waits for the share first, which keeps a tenant's backlog out of the common queue.
+func (b *budget) acquire(ctx context.Context, tenant string, size int64) error {
+	share := b.share(tenant)
+	if err := share.Acquire(ctx, size); err != nil {
+		return err
+	}
+	if err := b.all.Acquire(ctx, size); err != nil {
+		share.Release(size)
+		return err
+	}
+	return nil
+}
+
+func (b *budget) release(tenant string, size int64) {
+	b.all.Release(size)
+	b.share(tenant).Release(size)
 }

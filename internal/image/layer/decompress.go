@@ -17,9 +17,10 @@ import (
 // Reads fail once ctx ends, however much output the input still holds.
 //
 // All but gzip are first copied to a file in the directory scratch, and then wait
-// their turn for memory, which Close gives back.
-func Decompress(ctx context.Context, r io.Reader, scratch string) (io.ReadCloser, error) {
-	plain, err := decompress(ctx, buffered(ctx, r), scratch)
+// their turn for memory, which Close gives back. One tenant's streams alone never
+// make another's wait.
+func Decompress(ctx context.Context, r io.Reader, scratch, tenant string) (io.ReadCloser, error) {
+	plain, err := decompress(ctx, buffered(ctx, r), scratch, tenant)
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +35,7 @@ func buffered(ctx context.Context, r io.Reader) *bufio.Reader {
 	return bufio.NewReaderSize(cancellable{r, ctx.Err}, bufferSize)
 }
 
-func decompress(ctx context.Context, r *bufio.Reader, scratch string) (io.ReadCloser, error) {
+func decompress(ctx context.Context, r *bufio.Reader, scratch, tenant string) (io.ReadCloser, error) {
 	magic, err := r.Peek(10)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
@@ -45,11 +46,11 @@ func decompress(ctx context.Context, r *bufio.Reader, scratch string) (io.ReadCl
 	case starts("\x1f\x8b\x08"):
 		return gzip.NewReader(r)
 	case starts("\x28\xb5\x2f\xfd") || skippableFrame:
-		return costlyFormat{measureZstd, openZstd}.decompress(ctx, r, scratch)
+		return costlyFormat{measureZstd, openZstd}.decompress(ctx, r, scratch, tenant)
 	case starts("BZh") && bytes.HasSuffix(magic, []byte("1AY&SY")):
-		return costlyFormat{assume(usualWindow), openBzip2}.decompress(ctx, r, scratch)
+		return costlyFormat{assume(usualWindow), openBzip2}.decompress(ctx, r, scratch, tenant)
 	case starts("\xfd7zXZ\x00"):
-		return costlyFormat{assume(maxWindow), runXZ}.decompress(ctx, r, scratch)
+		return costlyFormat{assume(maxWindow), runXZ}.decompress(ctx, r, scratch, tenant)
 	}
 	return io.NopCloser(r), nil
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -33,9 +34,9 @@ func TestDecodersShareABudget(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				const streams = 10
 				opened := make(chan io.ReadCloser, streams)
-				for range streams {
+				for tenant := range streams {
 					go func() {
-						plain, err := Decompress(t.Context(), strings.NewReader(c.stream), scratch)
+						plain, err := Decompress(t.Context(), strings.NewReader(c.stream), scratch, strconv.Itoa(tenant))
 						if err != nil {
 							t.Error(err)
 						}
@@ -59,25 +60,65 @@ func TestDecodersShareABudget(t *testing.T) {
 	}
 }
 
+func TestOneTenantLeavesRoomForAnyWindow(t *testing.T) {
+	for name, c := range map[string]struct{ greedy, other byte }{
+		"usual":             {20, 23},
+		"long":              {27, 27},
+		"long behind ultra": {24, 27},
+	} {
+		t.Run(name, func(t *testing.T) {
+			scratch := t.TempDir()
+			synctest.Test(t, func(t *testing.T) {
+				ctx, cancel := context.WithCancel(t.Context())
+				defer cancel()
+				hold := func(tenant string, windowLog byte, opened chan<- error) {
+					plain, err := Decompress(ctx, strings.NewReader(frame(windowLog)), scratch, tenant)
+					if opened <- err; err == nil {
+						<-ctx.Done()
+						_ = plain.Close()
+					}
+				}
+				const streams = 20
+				greedy, other := make(chan error, streams), make(chan error, 1)
+				for range streams {
+					go hold("greedy", c.greedy, greedy)
+				}
+				synctest.Wait()
+				go hold("other", c.other, other)
+				synctest.Wait()
+				if len(other) == 0 {
+					t.Fatalf("the other tenant waits behind %d open decoders", len(greedy))
+				}
+				testenv.Must(t, <-other)
+			})
+		})
+	}
+}
+
 func TestLargeWindowsHoldUpOnlyEachOther(t *testing.T) {
 	scratch := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
-		open := func(windowLog byte) error {
-			plain, err := Decompress(ctx, strings.NewReader(frame(windowLog)), scratch)
+		open := func(tenant string, windowLog byte) error {
+			plain, err := Decompress(ctx, strings.NewReader(frame(windowLog)), scratch, tenant)
 			if err == nil {
 				t.Cleanup(func() { testenv.Must(t, plain.Close()) })
 			}
 			return err
 		}
-		testenv.Must(t, errors.Join(open(27), open(27)))
+		testenv.Must(t, errors.Join(open("ann", 27), open("bob", 27)))
 		third := make(chan error)
-		go func() { third <- open(27) }()
+		go func() { third <- open("cy", 27) }()
 		synctest.Wait()
-		testenv.Must(t, open(23))
+		testenv.Must(t, open("ann", 23))
 		cancel()
 		if err := <-third; !errors.Is(err, context.Canceled) {
 			t.Errorf("the one that waited got %v, want a cancellation", err)
+		}
+		if share := largeBudget.share("cy"); share.TryAcquire(maxWindow) {
+			share.Release(maxWindow)
+		} else {
+			t.Error("the one that waited kept its tenant's share")
 		}
 	})
 }
@@ -89,7 +130,7 @@ func TestBadZstdIsRefused(t *testing.T) {
 		frame(20)[:9]:               "unexpected EOF",
 		frame(20) + "trailing junk": "magic",
 	} {
-		if _, err := Decompress(t.Context(), strings.NewReader(stream), t.TempDir()); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Decompress(t.Context(), strings.NewReader(stream), t.TempDir(), ""); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", stream, err, want)
 		}
 	}
@@ -99,7 +140,7 @@ func TestInputWithoutOutputIsCancellable(t *testing.T) {
 	const header, emptyBlock = "\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff", "\x00\x00\x00\xff\xff"
 	input := bytes.NewBufferString(header + strings.Repeat(emptyBlock, bufferSize))
 	ctx, cancel := context.WithCancel(t.Context())
-	plain, err := Decompress(ctx, io.MultiReader(io.LimitReader(input, bufferSize), cancelling(cancel), input), t.TempDir())
+	plain, err := Decompress(ctx, io.MultiReader(io.LimitReader(input, bufferSize), cancelling(cancel), input), t.TempDir(), "")
 	testenv.Must(t, err)
 	if _, err := io.ReadAll(plain); !errors.Is(err, context.Canceled) || input.Len() == 0 {
 		t.Errorf("got %v with %d bytes unread, want a cancellation before the end", err, input.Len())

@@ -87,6 +87,56 @@ func TestUncountedWorkHasALimit(t *testing.T) {
 	}
 }
 
+// filler is an endless stream whose content does not matter.
+type filler struct{}
+
+func (filler) Read(p []byte) (int, error) { return len(p), nil }
+
+func TestSkippedDataHasALimit(t *testing.T) {
+	testenv.Root(t)
+	const size = 4 << 30
+	var header bytes.Buffer
+	testenv.Must(t, tar.NewWriter(&header).WriteHeader(&tar.Header{Name: aufsPrefix + "skipped", Size: size}))
+	_, err := Unpack(t.Context(), io.MultiReader(&header, io.LimitReader(filler{}, size)), t.TempDir()+"/layer", unlimited)
+	if err == nil || !strings.Contains(err.Error(), "more than 4 GiB of tar headers") {
+		t.Errorf("got %v, want a refusal", err)
+	}
+}
+
+func TestHeadersAreOverheadAndContentIsNot(t *testing.T) {
+	const limit = 32 << 10
+	archive := func(hdr tar.Header) []byte {
+		var b bytes.Buffer
+		w := tar.NewWriter(&b)
+		testenv.Must(t, w.WriteHeader(&hdr))
+		_, err := w.Write(make([]byte, hdr.Size))
+		testenv.Must(t, errors.Join(err, w.Flush()))
+		return b.Bytes()
+	}
+	comment := map[string]string{"comment": strings.Repeat("a", limit/4)}
+	extended := archive(tar.Header{Name: "f", PAXRecords: comment})
+	for name, c := range map[string]struct {
+		part []byte
+		want error
+	}{
+		"global headers":            {archive(tar.Header{Typeflag: tar.TypeXGlobalHeader, PAXRecords: comment}), errTooMuchOverhead},
+		"extended headers":          {extended, errTooMuchOverhead},
+		"extended headers, no file": {extended[:len(extended)-512], errTooMuchOverhead},
+		"content":                   {archive(tar.Header{Name: "f", Size: 2 * limit}), io.EOF},
+	} {
+		entries := newEntryReader(bytes.NewReader(bytes.Repeat(c.part, 5)), limit)
+		var err error
+		for err == nil {
+			if _, err = entries.Next(); err == nil {
+				_, err = io.Copy(io.Discard, entries)
+			}
+		}
+		if !errors.Is(err, c.want) {
+			t.Errorf("%s: got %v, want %v", name, err, c.want)
+		}
+	}
+}
+
 // FuzzImpliedDirsSurviveTheRecord reads its input as names, in which "L" is a long element.
 func FuzzImpliedDirsSurviveTheRecord(f *testing.F) {
 	f.Add("a a/b a-b c/d/e")

@@ -72,7 +72,7 @@ func Unpack(ctx context.Context, r io.Reader, root string, reserve func(int64) e
 	}
 	defer rootDir.Close()
 	u := unpacker{root: root, rootDir: rootDir, cancelled: ctx.Err, reserve: reserve, buffer: make([]byte, bufferSize)}
-	entries := tar.NewReader(r)
+	entries := newEntryReader(r, maxOverhead)
 	content := cancellable{entries, ctx.Err} // the holes of a sparse file do not come from r
 	for {
 		hdr, err := entries.Next()
