@@ -75,7 +75,7 @@ func (t *translation) bindEntries(dir string) {
 		target := path.Join(dir, entry.Name())
 		holdsHostPath := target == "/etc" || slices.ContainsFunc(t.node.HostRoot, func(shown string) bool { return strings.HasPrefix(shown, target+"/") })
 		switch {
-		case slices.Contains(reserved, target) || !entry.IsDir() && !entry.Type().IsRegular():
+		case slices.Contains(reserved, target) || !entry.IsDir() && !entry.Type().IsRegular() || rootfs.IsMountPoint(entry):
 		case rootfs.Covers(t.node.HostRoot, target):
 			t.noticef("%s of the task's directory is hidden by the host's: put it under local/", target)
 		case holdsHostPath:

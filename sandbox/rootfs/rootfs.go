@@ -91,12 +91,13 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 			return err
 		}
 		for i, m := range mounts {
-			if trees[i] == nil {
-				n.Mounts = append(n.Mounts, m)
-			} else if err := n.stage(trees[i], m.Destination); err != nil {
+			if err := n.add(m, trees[i], view); err != nil {
 				return err
-			} else if err := protect(trees[i], m.Options); err != nil {
-				return fmt.Errorf("mount %q: %w", m.Destination, err)
+			}
+		}
+		if view != nil {
+			if err := view.seal(); err != nil {
+				return fmt.Errorf("show the task's directory: %w", err)
 			}
 		}
 		n.handle, err = os.Open(netns.Mount.Current())
@@ -104,6 +105,27 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 	})
 	n.Mounts = order(n.Mounts)
 	return n, err
+}
+
+// add gives a mount to the root, and to any view. tree is the source of a bind mount.
+func (n *Namespace) add(m specs.Mount, tree *os.File, v *view) (err error) {
+	if tree != nil {
+		if err := n.stage(tree, m.Destination); err != nil {
+			return err
+		}
+		if err := protect(tree, m.Options); err != nil {
+			return fmt.Errorf("mount %q: %w", m.Destination, err)
+		}
+	}
+	if v != nil {
+		if tree, err = v.repeat(m, tree); err != nil {
+			return fmt.Errorf("mount %q in %s: %w", m.Destination, TaskDirView, err)
+		}
+	}
+	if tree == nil {
+		n.Mounts = append(n.Mounts, m)
+	}
+	return nil
 }
 
 // clone is like the function, for a tree that is needed until Close.
