@@ -132,15 +132,16 @@ func (v *view) repeat(m specs.Mount, tree *os.File) (*os.File, error) {
 	}
 	above := slices.IndexFunc(v.repeated, func(dir string) bool { return Covers([]string{dir}, name) })
 	isDir, mode := true, uint32(0o1777)
-	if tree != nil {
+	switch {
+	case tree != nil:
 		info, err := tree.Stat()
 		if err != nil {
 			return nil, err
 		}
 		isDir = info.IsDir()
-	} else if above >= 0 {
+	case above >= 0:
 		mode = modeAt(v.tree, name, mode)
-	} else {
+	default:
 		mode = modeAt(v.n.Root, name, mode)
 	}
 
