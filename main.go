@@ -7,11 +7,11 @@ package main
 import (
 	"os"
 
+	"podns/cli"
 	"podns/cni/builtin"
 	"podns/driver"
-	"podns/internal/cli"
-	"podns/sandbox/container"
-	"podns/sandbox/shim"
+	"podns/shim"
+	"podns/shim/container"
 )
 
 func main() {

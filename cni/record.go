@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"podns/internal/atomicfile"
+	"podns/internal/state"
 )
 
 const (
@@ -76,7 +76,7 @@ func save(stateDir string, steps []step) error {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return fmt.Errorf("write network record: %w", err)
 	}
-	return atomicfile.WriteJSON(path, record{Version: recordVersion, Steps: steps})
+	return state.WriteJSON(path, record{Version: recordVersion, Steps: steps})
 }
 
 // Result is what the last plugin of a network answered to ADD.

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"podns/driver/proto"
-	"podns/sandbox/shim"
+	"podns/shim"
 )
 
 // ExecTask runs a script check or a template's change script.

@@ -12,7 +12,7 @@ import (
 
 	"podns/driver/proto"
 	"podns/internal/version"
-	"podns/sandbox/stage"
+	"podns/shim/stage"
 )
 
 // recheck is how often an unhealthy driver tries again. A healthy one stays so.

@@ -11,7 +11,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/translate"
-	"podns/internal/image"
+	"podns/image"
 	"podns/internal/nofollow"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/proto"
-	"podns/sandbox/shim"
+	"podns/shim"
 )
 
 func exitResult(exit shim.Exit) *proto.ExitResult {

@@ -11,7 +11,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/proto"
-	"podns/internal/atomicfile"
+	"podns/internal/state"
 )
 
 // CreateNetwork comes only with create_network, and again at every agent start.
@@ -76,7 +76,7 @@ func (n *node) learnAllocRoot(allocDir string) {
 	}
 	err := n.pods.LocateAllocDirs(root)
 	if err == nil {
-		err = atomicfile.Write(n.allocRootFile(), []byte(root), 0o600)
+		err = state.Write(n.allocRootFile(), []byte(root), 0o600)
 	}
 	if err != nil {
 		n.log.Warn("note where allocations are; will try again", "error", err)

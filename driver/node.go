@@ -12,11 +12,11 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
+	"podns/cluster/agent"
+	"podns/cluster/consul"
 	"podns/driver/config"
-	"podns/internal/agent"
-	"podns/internal/consul"
-	"podns/internal/discovery"
 	"podns/sandbox"
+	"podns/shim/discovery"
 )
 
 // node is what the one real plugin process of an agent holds.

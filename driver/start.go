@@ -17,7 +17,7 @@ import (
 	"podns/driver/proto"
 	"podns/driver/schema"
 	"podns/driver/translate"
-	"podns/internal/image"
+	"podns/image"
 	"podns/internal/nofollow"
 	"podns/sandbox"
 )

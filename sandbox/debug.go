@@ -16,9 +16,9 @@ import (
 	"podns/cni"
 	"podns/internal/rmtree"
 	"podns/netns"
-	"podns/sandbox/container"
-	"podns/sandbox/rootfs"
-	"podns/sandbox/shim"
+	"podns/shim"
+	"podns/shim/container"
+	"podns/shim/rootfs"
 )
 
 // Debug is a throwaway task that an operator's process, not the pod's manager, runs in a pod.

@@ -11,7 +11,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 // ErrForgeable is the error for a device node that may not be the operator's.

@@ -15,7 +15,7 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"podns/internal/nofollow"
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 // addDevices gives a task its devices: a node and a cgroup rule for each.

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"podns/cni"
-	"podns/sandbox/shim"
+	"podns/shim"
 )
 
 // invalid is an error that lasts until someone edits the job or the node's settings.

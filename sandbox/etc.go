@@ -11,9 +11,9 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"podns/cni"
-	"podns/internal/discovery"
 	"podns/netns"
-	"podns/sandbox/shim"
+	"podns/shim"
+	"podns/shim/discovery"
 )
 
 const loopbackHosts = `127.0.0.1	localhost

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"podns/cni"
-	"podns/sandbox/container"
+	"podns/shim/container"
 )
 
 // CatalogPath is where shims reach the driver's catalog. They keep the path, so it

@@ -19,9 +19,9 @@ import (
 
 	"podns/cni"
 	"podns/cni/builtin"
-	"podns/internal/discovery"
-	"podns/sandbox/rootfs"
 	"podns/sandbox/seccomp"
+	"podns/shim/discovery"
+	"podns/shim/rootfs"
 )
 
 // Options configure a [Manager].

@@ -11,7 +11,7 @@ import (
 
 	"podns/internal/failpoint"
 	"podns/netns"
-	"podns/sandbox/shim"
+	"podns/shim"
 )
 
 // pod is a manager's entry for an allocation.

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/cni"
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
+	"podns/internal/state"
 )
 
 // recordVersion is the format of [Record] and [TaskRecord]. Adding a field does not change it.
@@ -116,14 +116,14 @@ func undecided(err error) bool {
 }
 
 func (d podDirs) writeRecord(r *Record) error {
-	if err := atomicfile.WriteJSONForBoot(filepath.Join(d.data, recordName), r); err != nil {
+	if err := state.WriteJSONForBoot(filepath.Join(d.data, recordName), r); err != nil {
 		return err
 	}
 	failpoint.Hit("pod.half-recorded")
 	if err := os.MkdirAll(d.inRun("tasks"), 0o700); err != nil {
 		return err
 	}
-	return atomicfile.WriteJSONForBoot(d.inRun(recordName), r)
+	return state.WriteJSONForBoot(d.inRun(recordName), r)
 }
 
 // readRecord returns the first copy that is whole.
@@ -145,7 +145,7 @@ func (d podDirs) readRecord() (*Record, error) {
 func (d podDirs) mendRecord(r *Record) (errs error) {
 	for _, dir := range []string{d.data, d.run} {
 		if _, err := readCopy(dir); err != nil && !errors.Is(err, errNewer) {
-			errs = errors.Join(errs, atomicfile.WriteJSONForBoot(filepath.Join(dir, recordName), r))
+			errs = errors.Join(errs, state.WriteJSONForBoot(filepath.Join(dir, recordName), r))
 		}
 	}
 	return errs
@@ -153,7 +153,7 @@ func (d podDirs) mendRecord(r *Record) (errs error) {
 
 func readCopy(dir string) (*Record, error) {
 	id := filepath.Base(dir)
-	r, err := atomicfile.ReadJSON[Record](filepath.Join(dir, recordName))
+	r, err := state.ReadJSON[Record](filepath.Join(dir, recordName))
 	if err := checkRecord(r.Version, r.ID == id, err); err != nil {
 		return nil, fmt.Errorf("record of pod %q: %w", id, err)
 	}
@@ -161,7 +161,7 @@ func readCopy(dir string) (*Record, error) {
 }
 
 func (d podDirs) readTaskRecord(taskKey string) (TaskRecord, error) {
-	r, err := atomicfile.ReadJSON[TaskRecord](d.taskRecord(taskKey))
+	r, err := state.ReadJSON[TaskRecord](d.taskRecord(taskKey))
 	if err := checkRecord(r.Version, key(r.Name) == taskKey, err); err != nil {
 		return TaskRecord{}, fmt.Errorf("record of task %q in pod %q: %w", taskKey, filepath.Base(d.run), err)
 	}

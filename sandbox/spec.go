@@ -11,11 +11,11 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/cni"
-	"podns/internal/discovery"
-	"podns/sandbox/container"
-	"podns/sandbox/logs"
-	"podns/sandbox/rootfs"
-	"podns/sandbox/stage"
+	"podns/shim/container"
+	"podns/shim/discovery"
+	"podns/shim/logs"
+	"podns/shim/rootfs"
+	"podns/shim/stage"
 )
 
 // PodSpec is what each task says about the pod that it belongs to.

@@ -13,10 +13,10 @@ import (
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
-	"podns/sandbox/container"
-	"podns/sandbox/shim"
+	"podns/internal/state"
+	"podns/shim"
+	"podns/shim/container"
 )
 
 // Task is one start of a task: reserved, then running, then ended, then destroyed.
@@ -266,7 +266,7 @@ func (p *pod) runsOtherThan(t *Task) bool {
 func (t *Task) recordRemoval() {
 	record := t.record
 	record.State = TaskRemoving
-	_ = atomicfile.WriteJSONForBoot(t.pod.taskRecord(t.key), record)
+	_ = state.WriteJSONForBoot(t.pod.taskRecord(t.key), record)
 	failpoint.Hit("task.removing")
 }
 

@@ -11,12 +11,12 @@ import (
 	"time"
 
 	"podns/cni"
-	"podns/internal/atomicfile"
-	"podns/internal/discovery"
 	"podns/internal/failpoint"
-	"podns/sandbox/container"
-	"podns/sandbox/rootfs"
-	"podns/sandbox/shim"
+	"podns/internal/state"
+	"podns/shim"
+	"podns/shim/container"
+	"podns/shim/discovery"
+	"podns/shim/rootfs"
 )
 
 // Reserve records a task, and its pod if it is the first, and ends any earlier
@@ -102,7 +102,7 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 		return Started{}, errRemoved
 	}
 	t.record.State, t.record.Pid, t.record.Started = TaskStarted, pid, time.Now()
-	if err := atomicfile.WriteJSONForBoot(p.taskRecord(t.key), t.record); err != nil {
+	if err := state.WriteJSONForBoot(p.taskRecord(t.key), t.record); err != nil {
 		return Started{}, err
 	}
 	t.watch()
@@ -147,7 +147,7 @@ func (t *Task) recordSpec(spec *TaskSpec) error {
 	}
 	t.record.Cgroup, t.record.Image, t.record.Labels = spec.Cgroup, spec.Image, spec.Labels
 	defer failpoint.Hit("task.recorded")
-	return atomicfile.WriteJSONForBoot(p.taskRecord(t.key), t.record)
+	return state.WriteJSONForBoot(p.taskRecord(t.key), t.record)
 }
 
 // connect returns the interfaces that the task will have.

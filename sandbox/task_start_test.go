@@ -17,8 +17,8 @@ import (
 
 	"podns/internal/testenv"
 	"podns/sandbox"
-	"podns/sandbox/container"
-	"podns/sandbox/rootfs"
+	"podns/shim/container"
+	"podns/shim/rootfs"
 )
 
 // bed is a manager with no Nomad above it, whose shims run the built binary.

@@ -3,8 +3,8 @@ package sandbox
 import (
 	"sync"
 
-	"podns/internal/discovery"
-	"podns/sandbox/shim"
+	"podns/shim"
+	"podns/shim/discovery"
 )
 
 // Totals are a manager's figures for an operator's graphs.

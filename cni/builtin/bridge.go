@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/cni"
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
+	"podns/internal/state"
 )
 
 // A bridge is exclusive access to one bridge's state, links and rules.
@@ -120,7 +120,7 @@ func (b *bridge) setUp(s Settings) error {
 	// after a crash makes the next caller start again.
 	if !b.setup.Settings.equal(s) {
 		unfinished := setup{header: next.header, Subnets: slices.Concat(b.setup.Subnets, next.Subnets)}
-		if err := atomicfile.WriteJSON(b.path("bridge.json"), unfinished); err != nil {
+		if err := state.WriteJSON(b.path("bridge.json"), unfinished); err != nil {
 			return err
 		}
 	}
@@ -142,7 +142,7 @@ func (b *bridge) setUp(s Settings) error {
 	if _, err := openFirewalls(next.Firewalls, b.name); err != nil {
 		return err
 	}
-	if err := atomicfile.WriteJSON(b.path("bridge.json"), next); err != nil {
+	if err := state.WriteJSON(b.path("bridge.json"), next); err != nil {
 		return err
 	}
 	b.setup = next

@@ -22,8 +22,8 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"podns/cni"
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
+	"podns/internal/state"
 )
 
 // Port forwards a port of the host to a pod.
@@ -61,7 +61,7 @@ func (n *Network) Publish() error {
 	if err := os.MkdirAll(stateRoot, 0o700); err != nil {
 		return fmt.Errorf("publish network settings: %w", err)
 	}
-	return atomicfile.WriteJSON(publishedPath, published{header{formatVersion}, n.settings})
+	return state.WriteJSON(publishedPath, published{header{formatVersion}, n.settings})
 }
 
 // Add connects a pod and returns its addresses, IPv4 first. It makes the bridge if

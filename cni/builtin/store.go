@@ -12,8 +12,8 @@ import (
 	"strconv"
 	"strings"
 
-	"podns/internal/atomicfile"
 	"podns/internal/failpoint"
+	"podns/internal/state"
 )
 
 // The state lives as long as the links and rules that it describes: until a reboot.
@@ -188,7 +188,7 @@ func (b *bridge) leases() ([]*lease, error) {
 
 func (b *bridge) saveLease(l *lease) error {
 	l.Version = formatVersion
-	return atomicfile.WriteJSON(b.path("leases", l.ID), l)
+	return state.WriteJSON(b.path("leases", l.ID), l)
 }
 
 func (b *bridge) eraseLease(l *lease) (err error) {

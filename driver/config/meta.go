@@ -10,8 +10,8 @@ import (
 
 	"podns/cni"
 	"podns/driver/schema"
-	"podns/internal/discovery"
 	"podns/sandbox"
+	"podns/shim/discovery"
 )
 
 const (

@@ -15,10 +15,10 @@ import (
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/driver/policy"
-	"podns/internal/discovery"
-	"podns/internal/image"
+	"podns/image"
 	"podns/sandbox"
-	"podns/sandbox/logs"
+	"podns/shim/discovery"
+	"podns/shim/logs"
 )
 
 // Plugin is the config block of `plugin "podns"`, as written.

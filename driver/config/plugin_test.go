@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"podns/driver/policy"
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 func TestDefaultsAreValidAndGrantNothing(t *testing.T) {

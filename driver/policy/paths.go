@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 // ReadOnly ends a host path that may only be read.

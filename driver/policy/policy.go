@@ -12,7 +12,7 @@ import (
 	"strconv"
 	"strings"
 
-	"podns/sandbox/container"
+	"podns/shim/container"
 )
 
 // Grant is an allow block. Grants add up.

@@ -14,7 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/driver/config"
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 // mounts lists them from the general to the particular, since the last one at a path wins.

@@ -12,8 +12,8 @@ import (
 	"podns/cni"
 	"podns/driver/config"
 	"podns/driver/proto"
-	"podns/internal/discovery"
 	"podns/sandbox"
+	"podns/shim/discovery"
 )
 
 func (t *translation) network() {

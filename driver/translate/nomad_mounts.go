@@ -10,7 +10,7 @@ import (
 
 	"podns/driver/policy"
 	"podns/driver/proto"
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 // Nomad does not say what a mount is for, but keeps all of CSI in one directory:

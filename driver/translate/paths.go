@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"podns/driver/policy"
-	"podns/sandbox/rootfs"
+	"podns/shim/rootfs"
 )
 
 type access bool

@@ -17,10 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/driver/config"
-	"podns/internal/image"
-	"podns/sandbox/container"
-	"podns/sandbox/logs"
-	"podns/sandbox/rootfs"
+	"podns/image"
+	"podns/shim/container"
+	"podns/shim/logs"
+	"podns/shim/rootfs"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/policy"
-	"podns/internal/image"
+	"podns/image"
 	"podns/internal/testenv"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"podns/sandbox/container"
+	"podns/shim/container"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"

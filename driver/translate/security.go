@@ -14,7 +14,7 @@ import (
 
 	"podns/driver/policy"
 	"podns/sandbox"
-	"podns/sandbox/container"
+	"podns/shim/container"
 )
 
 func (t *translation) security() {

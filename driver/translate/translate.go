@@ -18,7 +18,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/driver/proto"
-	"podns/internal/image"
+	"podns/image"
 	"podns/sandbox"
 )
 

@@ -11,7 +11,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/driver/schema"
-	"podns/internal/image"
+	"podns/image"
 	"podns/internal/testenv"
 )
 

@@ -46,7 +46,7 @@ func (p pair) resolversAgree(t *testing.T) {
 	self, err := os.Executable()
 	testenv.Must(t, err)
 	testenv.Run(t, "cp", self, pod.Path("alloc/"+goLookup))
-	testenv.Run(t, "musl-gcc", "-static", "-o", pod.Path("alloc/musl-lookup"), cluster.Path("internal/discovery/testdata/lookup.c"))
+	testenv.Run(t, "musl-gcc", "-static", "-o", pod.Path("alloc/musl-lookup"), cluster.Path("shim/discovery/testdata/lookup.c"))
 
 	output := func(script string) []string {
 		return slices.Sorted(slices.Values(strings.Fields(pod.Sh(t, "main", script))))

@@ -1,0 +1,90 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+
+	"podns/cli/command"
+	"podns/cli/install"
+	"podns/cni"
+	"podns/cni/builtin"
+	"podns/driver"
+	"podns/sandbox"
+)
+
+// nomadCNI checks what Nomad itself needs to wire a group's network.
+func (e *exam) nomadCNI() string {
+	path := strings.Join(e.agent.CNIPath, ":")
+	if missing := e.missingPlugins("bridge", "firewall", "host-local", "loopback", "portmap"); missing != "" {
+		e.notef(command.Warn, `groups cannot use mode "bridge", since %s lacks %s: install the reference CNI plugins there and restart Nomad, or use mode "cni/podns"`, path, missing)
+	}
+	if conflist := install.FindConflist(e.agent); conflist == "" {
+		e.notef(command.Warn, `groups cannot use mode "cni/podns", since %s has no such network: run "podns install", then restart Nomad`, e.agent.CNIConfigDir)
+	} else if e.newerThanAgent(conflist) {
+		e.notef(command.Warn, `%s is newer than the agent, which may not know of mode "cni/podns": restart Nomad`, conflist)
+	}
+	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !sameContent(plugin, filepath.Join(e.agent.PluginDir, driver.Name)) {
+		e.notef(command.Warn, `%s is another build than the driver: run "podns install"`, plugin)
+	}
+
+	files, err := libcni.ConfFiles(e.agent.CNIConfigDir, []string{".conflist"})
+	e.fail(err)
+	for _, file := range files {
+		list, err := libcni.NetworkConfFromFile(file)
+		if err != nil {
+			e.notef(command.Fail, "%s: %v: correct or remove the file before Nomad next starts", file, err)
+			continue
+		}
+		var types []string
+		for _, plugin := range list.Plugins {
+			types = append(types, plugin.Network.Type)
+		}
+		if missing := e.missingPlugins(types...); missing == driver.Name {
+			e.notef(command.Fail, `%s needs the plugin podns, which is not in %s: run "podns install"`, file, path)
+		} else if missing != "" {
+			e.notef(command.Fail, "%s needs plugins that are not in %s: install %s", file, path, missing)
+		}
+	}
+	return `groups can use the modes "bridge" and "cni/podns"`
+}
+
+func (e *exam) missingPlugins(names ...string) string {
+	return strings.Join(slices.DeleteFunc(names, func(name string) bool { return install.FindCNIPlugin(e.agent, name) != "" }), ", ")
+}
+
+// chains checks the networks that podns adds to a pod.
+func (e *exam) chains() string {
+	e.fail(cni.Inspect(e.plugin.CNI)...)
+	return "nothing is wrong in " + e.plugin.CNI.ConfigDir
+}
+
+// failingDELs tells what the operator's plugins still hold for a pod, or for its earlier life.
+func (e *exam) failingDELs(pod sandbox.PodInfo) {
+	retry := "podns tries again for a day"
+	if pod.Over == "" {
+		retry = "podns tries again when the pod ends"
+	}
+	for _, f := range pod.FailingDELs {
+		e.notef(command.Warn, "pod %s of job %q may still hold an address, after %s since %s: %s: repair the plugin or its server; %s",
+			pod.ID, pod.Job, command.Count(f.Tries, "failed DEL"), f.Since.Format(time.RFC3339), command.Line(f.Cause), retry)
+	}
+}
+
+func (e *exam) network() string {
+	settings := e.plugin.Network
+	e.fail(builtin.New(settings).Diagnose()...)
+	if e.agent != nil {
+		// Nomad's bridge has no route to collide with until its first allocation.
+		nomads, err := netip.ParsePrefix(e.agent.BridgeSubnet)
+		if i := slices.IndexFunc(settings.Subnets, nomads.Overlaps); err == nil && i >= 0 {
+			e.notef(command.Fail, "subnet %s overlaps Nomad's bridge_network_subnet %s: set another in network.subnets", settings.Subnets[i], nomads)
+		}
+	}
+	return fmt.Sprintf("bridge %s, subnets %v", settings.Bridge, settings.Subnets)
+}

@@ -1,0 +1,131 @@
+package doctor
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"podns/cli/command"
+	"podns/cluster/consul"
+	"podns/driver"
+	"podns/internal/apiclient"
+	"podns/shim/discovery"
+)
+
+// patience bounds a question to an agent on this machine.
+const patience = 10 * time.Second
+
+func (e *exam) nomad() string {
+	switch {
+	case e.agent == nil:
+		e.fail(e.agentErr)
+		return ""
+	case !e.agent.Client:
+		e.notef(command.Fail, "the agent with %v is not a client: set client.enabled, or name the client's configuration with --config", e.agent)
+	case e.agent.PID == 0:
+		e.notef(command.Fail, "no Nomad agent is running as root with %v: start it", e.agent)
+	}
+	return e.agent.String()
+}
+
+func (e *exam) pluginBlock() string {
+	file := e.agent.PluginFile
+	if file == "" {
+		e.notef(command.Fail, `the agent's configuration has no plugin "podns" block: run "podns install", then restart Nomad`)
+	}
+	e.fail(e.pluginErr)
+	if e.newerThanAgent(file) {
+		e.notef(command.Warn, "%s was changed after the agent started: restart Nomad, since a reload does not reach drivers", file)
+	}
+	return "the block in " + file + " is valid"
+}
+
+func (e *exam) newerThanAgent(file string) bool {
+	const tolerance = time.Second // of a process's start time
+	info, err := os.Stat(file)
+	return err == nil && e.agent.PID != 0 && info.ModTime().Sub(e.agent.Started) > tolerance
+}
+
+func (e *exam) driver() string {
+	path := filepath.Join(e.agent.PluginDir, driver.Name)
+	installed, err := os.Stat(path)
+	if e.agent.PluginDir == "" || err != nil || installed.Mode()&0o111 == 0 {
+		e.notef(command.Fail, `the agent's plugin_dir %q has no executable podns: run "podns install", then restart Nomad`, e.agent.PluginDir)
+		return ""
+	}
+	if !sameContent(path, "/proc/self/exe") {
+		e.notef(command.Warn, `%s is another build than this command: run "podns install" from the one you want, then restart Nomad`, path)
+	}
+	if e.agent.PID == 0 {
+		return path
+	}
+	exe := runningDriver(e.agent.PID)
+	if exe == "" {
+		e.notef(command.Fail, "the agent has not started %s: restart Nomad; if that does not help, look for podns in its log and in its driver.allowlist and driver.denylist options", path)
+	} else if !sameContent(path, exe) {
+		e.notef(command.Warn, "the agent still runs the driver that %s replaced: restart Nomad", path)
+	}
+	return path + " is running"
+}
+
+// runningDriver returns the binary of the agent's child that is the driver, if there is one.
+func runningDriver(agent int) string {
+	links, _ := filepath.Glob("/proc/[0-9]*/exe")
+	for _, link := range links {
+		target, _ := os.Readlink(link)
+		if filepath.Base(strings.TrimSuffix(target, " (deleted)")) != driver.Name {
+			continue
+		}
+		status, _ := os.ReadFile(filepath.Join(filepath.Dir(link), "status"))
+		if bytes.Contains(status, fmt.Appendf(nil, "\nPPid:\t%d\n", agent)) {
+			return link
+		}
+	}
+	return ""
+}
+
+func sameContent(a, b string) bool {
+	first, errA := os.ReadFile(a)
+	second, errB := os.ReadFile(b)
+	return errA == nil && errB == nil && bytes.Equal(first, second)
+}
+
+func (e *exam) dns(ctx context.Context) string {
+	switch {
+	case !e.plugin.DNS:
+		e.notef(command.Skip, "dns.enabled is false")
+	case e.agent.PID == 0 || e.pluginErr != nil:
+		e.notef(command.Skip, "needs a running agent and a valid plugin block")
+	default:
+		ctx, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		if err := discovery.Probe(ctx, e.plugin.Catalog); err != nil {
+			e.notef(command.Fail, "pods cannot find services: %v", err)
+		}
+	}
+	return "services can be read from " + e.plugin.Catalog.NomadAddr
+}
+
+func (e *exam) consul(ctx context.Context) string {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	address := e.agent.Consul.Address
+	err := consul.CheckSharing(ctx, e.agent.Consul)
+	if _, shared := errors.AsType[*consul.SharedError](err); shared {
+		e.fail(err)
+	} else if refusal, ok := errors.AsType[*apiclient.Refusal](err); ok && refusal.Status == http.StatusForbidden {
+		e.notef(command.Warn, "%v: give the agent's consul.token service:read", err)
+	} else if failure, ok := errors.AsType[*net.OpError](err); ok && failure.Op == "dial" {
+		e.notef(command.Skip, "no Consul agent answers at %s", address)
+	} else if err != nil {
+		e.notef(command.Warn, "%v: check the agent's consul block", err)
+	}
+	return "no two Nomad clients are registered with " + address
+}

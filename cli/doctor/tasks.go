@@ -1,0 +1,46 @@
+package doctor
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"podns/cli/command"
+	"podns/sandbox"
+)
+
+// exitPatience is how long a task may take to finish exiting before it counts as stuck.
+const exitPatience = 3 * time.Second
+
+func (e *exam) tasks(ctx context.Context) string {
+	dirs := command.Dirs(e.plugin)
+	stuck := exitingTasks(dirs)
+	for deadline := time.Now().Add(exitPatience); len(stuck) > 0 && time.Now().Before(deadline) && ctx.Err() == nil; {
+		time.Sleep(100 * time.Millisecond)
+		still := exitingTasks(dirs)
+		stuck = slices.DeleteFunc(stuck, func(t exitingTask) bool { return !slices.Contains(still, t) })
+	}
+	for _, t := range stuck {
+		e.notef(command.Fail, `task %q of pod %s (job %q) is stuck: its process %d cannot finish exiting. If "ps -o stat,wchan %[4]d" shows state D, `+
+			`repair the disk or mount that it waits for. Otherwise a zombie holds it: "kill -KILL %d" ends the pod's shim, and its tasks restart`,
+			t.name, t.pod, t.job, t.pid, t.shimPid)
+	}
+	return "none is stuck"
+}
+
+type exitingTask struct {
+	name, pod, job string
+	pid, shimPid   int
+}
+
+func exitingTasks(dirs sandbox.Dirs) (found []exitingTask) {
+	pods, _ := dirs.Pods() // the check for leftovers reports that
+	for _, pod := range pods {
+		for _, t := range pod.Tasks {
+			if t.Status == sandbox.Exiting {
+				found = append(found, exitingTask{t.Name, pod.ID, pod.Job, t.Pid, pod.ShimPid})
+			}
+		}
+	}
+	return found
+}

@@ -1,0 +1,242 @@
+// Package install puts podns where a Nomad agent looks for it, and takes it away again.
+// It replaces or removes no file that an operator wrote or edited, and restarts nothing.
+package install
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"podns/cli/command"
+	"podns/cluster/agent"
+	"podns/internal/state"
+)
+
+// action is what happens to a file.
+type action string
+
+const (
+	create    action = "create"
+	replace   action = "replace"
+	remove    action = "remove"
+	unchanged action = "unchanged"
+	keep      action = "keep"
+)
+
+// step is what is done about one file, or with --dry-run would be.
+type step struct {
+	Action action `json:"action"`
+	Path   string `json:"path"`
+	Note   string `json:"note,omitempty"`
+
+	file file
+}
+
+func (s step) changes() bool { return s.Action != unchanged && s.Action != keep }
+
+func (s step) apply() error {
+	switch s.Action {
+	case create, replace:
+		if err := os.MkdirAll(filepath.Dir(s.Path), 0o755); err != nil {
+			return err
+		}
+		// By rename, so that whatever runs the old binary goes on doing so.
+		return state.Write(s.Path, s.file.content, s.file.mode)
+	case remove:
+		return os.Remove(s.Path)
+	default:
+		return nil
+	}
+}
+
+// installer is the flags of both commands.
+type installer struct {
+	node   command.Node
+	out    command.Output
+	dryRun bool
+
+	pluginDir, cniPath, cniConfigDir string
+}
+
+func (i *installer) register(cmd *cobra.Command) {
+	i.node.RegisterConfig(cmd)
+	i.out.Register(cmd)
+	flags := cmd.Flags()
+	flags.BoolVar(&i.dryRun, "dry-run", false, "show the changes without making them")
+	flags.StringVar(&i.pluginDir, "plugin-dir", "", "the agent's plugin_dir, if its configuration does not give this `DIR`")
+	flags.StringVar(&i.cniPath, "cni-path", "", "the `DIR` of the agent's cni_path to use (default: the first)")
+	flags.StringVar(&i.cniConfigDir, "cni-config-dir", "", "the agent's cni_config_dir, if its configuration does not give this `DIR`")
+}
+
+// findAgent returns the agent, with the directories that the flags give.
+func (i *installer) findAgent(cmd *cobra.Command) (*agent.Agent, error) {
+	if err := command.NeedRoot(cmd); err != nil {
+		return nil, err
+	}
+	a, err := agent.Find(i.node.Sources)
+	if err != nil {
+		return nil, err
+	}
+	a.PluginDir, a.CNIConfigDir = cmp.Or(i.pluginDir, a.PluginDir), cmp.Or(i.cniConfigDir, a.CNIConfigDir)
+	if i.cniPath != "" {
+		a.CNIPath = []string{i.cniPath}
+	}
+	if a.PluginDir == "" {
+		return nil, fmt.Errorf("the agent with %v sets neither plugin_dir nor data_dir: set one, or pass --plugin-dir here and -plugin-dir to the agent", a)
+	}
+	return a, nil
+}
+
+// Install is "podns install".
+func Install() *cobra.Command {
+	var i installer
+	cmd := &cobra.Command{
+		Use:   "install",
+		Short: "Put this binary and its configuration where Nomad looks for them",
+		Long: `Copy this binary into the agent's plugin_dir and cni_path, and add a plugin block
+and the cni/podns network unless they exist. Run it again from a new binary to
+upgrade. Running pods are not disturbed, and a file that you edited is kept.`,
+		Example: "  podns install --dry-run\n  podns install && systemctl restart nomad\n  podns install --config /srv/nomad/client.d",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			a, err := i.findAgent(cmd)
+			if err != nil {
+				return err
+			}
+			files, err := layout(a)
+			if err != nil {
+				return err
+			}
+			needsEdit := a.PluginFile == "" && !canAddBlock(a)
+			if err := i.run(files, planInstall, `Restart the Nomad agent, then run "podns doctor". Running tasks are not disturbed.`); err != nil {
+				return err
+			}
+			if needsEdit {
+				return errors.New(`one step is left, in a file that is yours: add this to the agent's configuration: plugin "podns" {}`)
+			}
+			return nil
+		},
+	}
+	i.register(cmd)
+	return cmd
+}
+
+func planInstall(f file, present []byte, mode fs.FileMode) (action, string) {
+	switch {
+	case present == nil:
+		return create, ""
+	case bytes.Equal(present, f.content) && (!f.isProgram() || mode&0o100 != 0):
+		return unchanged, ""
+	case f.isProgram():
+		return replace, ""
+	default:
+		return keep, "yours"
+	}
+}
+
+// Uninstall is "podns uninstall".
+func Uninstall() *cobra.Command {
+	var (
+		i     installer
+		force bool
+	)
+	cmd := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Remove what install put in place",
+		Long: `Remove what install put in place, except files that you edited. The data directory,
+with its images, stays. Drain the node first: without the driver, nothing can stop its pods.`,
+		Example: "  nomad node drain -self -enable && podns uninstall",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			a, err := i.findAgent(cmd)
+			if err != nil {
+				return err
+			}
+			if !force {
+				if err := i.checkNoPods(a); err != nil {
+					return fmt.Errorf("%w\nTo uninstall all the same, pass --force", err)
+				}
+			}
+			files, err := layout(a)
+			if err != nil {
+				return err
+			}
+			slices.Reverse(files) // no configuration is left naming a binary that is gone
+			return i.run(files, planUninstall, "Restart the Nomad agent. The plugin's data_dir was left, and can then be deleted.")
+		},
+	}
+	i.register(cmd)
+	cmd.Flags().BoolVar(&force, "force", false, "uninstall even if there are pods")
+	return cmd
+}
+
+func (i *installer) checkNoPods(a *agent.Agent) error {
+	plugin, err := i.node.Plugin(a)
+	if err != nil {
+		return err
+	}
+	pods, err := command.Dirs(plugin).Pods()
+	if len(pods) > 0 {
+		return fmt.Errorf(`this node still has %s, which nothing could stop afterwards: run "nomad node drain -self -enable" first`, command.Count(len(pods), "pod"))
+	}
+	return err
+}
+
+func planUninstall(f file, present []byte, _ fs.FileMode) (action, string) {
+	switch {
+	case present == nil:
+		return unchanged, "not there"
+	case f.isProgram() || bytes.Equal(present, f.content):
+		return remove, ""
+	default:
+		return keep, "yours: take podns out of it by hand"
+	}
+}
+
+// run plans every step before it takes the first. plan gets nil for a file that is missing.
+func (i *installer) run(files []file, plan func(f file, present []byte, mode fs.FileMode) (action, string), next string) error {
+	var steps []step
+	for _, f := range files {
+		present, mode, err := f.read()
+		if err != nil {
+			return err
+		}
+		s := step{Path: f.path, file: f}
+		s.Action, s.Note = plan(f, present, mode)
+		steps = append(steps, s)
+	}
+	if !i.dryRun {
+		for _, s := range steps {
+			if err := s.apply(); err != nil {
+				return err
+			}
+		}
+	}
+	report := struct {
+		Changed bool   `json:"changed"`
+		Steps   []step `json:"steps"`
+	}{slices.ContainsFunc(steps, step.changes), steps}
+	return command.Print(i.out, report, func() {
+		for _, s := range steps {
+			if s.Note != "" {
+				s.Path += " (" + s.Note + ")"
+			}
+			fmt.Printf("%-10s %s\n", s.Action, s.Path)
+		}
+		switch {
+		case !report.Changed:
+			fmt.Println("\nNothing to change.")
+		case i.dryRun:
+			fmt.Println("\nNothing was changed: this was a dry run.")
+		default:
+			fmt.Println("\n" + next)
+		}
+	})
+}

@@ -1,0 +1,108 @@
+package install
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"podns/cluster/agent"
+	"podns/cni/builtin"
+	"podns/driver"
+)
+
+const blockName = "podns.hcl"
+
+const pluginBlock = `# The podns task driver. Settings go in a config block inside this one.
+plugin "podns" {}
+`
+
+// file is one that podns needs, as install would write it.
+type file struct {
+	path    string
+	content []byte
+	mode    fs.FileMode
+}
+
+func (f file) isProgram() bool { return f.mode&0o100 != 0 }
+
+// read returns what is at the file's path now, which is nil only if nothing is.
+func (f file) read() ([]byte, fs.FileMode, error) {
+	info, err := os.Stat(f.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, 0, nil
+	} else if err != nil {
+		return nil, 0, err
+	}
+	content, err := os.ReadFile(f.path)
+	return append([]byte{}, content...), info.Mode(), err
+}
+
+// layout lists an agent's files, each after those that it names. Where the operator has
+// put one under another name or in another directory, that is the one.
+func layout(a *agent.Agent) ([]file, error) {
+	binary, err := os.ReadFile("/proc/self/exe")
+	if err != nil {
+		return nil, fmt.Errorf("read this binary: %w", err)
+	}
+	files := []file{
+		{filepath.Join(a.PluginDir, driver.Name), binary, 0o755},
+		{cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), binary, 0o755},
+		{cmp.Or(FindConflist(a), filepath.Join(a.CNIConfigDir, "podns.conflist")), []byte(builtin.Conflist + "\n"), 0o644},
+	}
+	// An operator's own block may stand beside the one that an earlier install wrote.
+	if own := filepath.Join(configDir(a), blockName); configDir(a) != "" && own != a.PluginFile && (a.PluginFile == "" || !canAddBlock(a)) {
+		files = append(files, file{own, []byte(pluginBlock), 0o644})
+	}
+	if a.PluginFile != "" {
+		files = append(files, file{a.PluginFile, []byte(pluginBlock), 0o644})
+	}
+	return files, nil
+}
+
+// canAddBlock reports whether the plugin block can have a new file of its own.
+func canAddBlock(a *agent.Agent) bool {
+	_, err := os.Lstat(filepath.Join(configDir(a), blockName))
+	return configDir(a) != "" && err != nil
+}
+
+// configDir is a directory all of whose files the agent reads, if there is one.
+func configDir(a *agent.Agent) string {
+	for _, source := range a.Sources {
+		if info, err := os.Stat(source); err == nil && info.IsDir() {
+			return source
+		}
+	}
+	return ""
+}
+
+// FindCNIPlugin returns the file that an agent runs for a CNI plugin, if there is one.
+func FindCNIPlugin(a *agent.Agent, name string) string {
+	for _, dir := range a.CNIPath {
+		path := filepath.Join(dir, name)
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
+			return path
+		}
+	}
+	return ""
+}
+
+// FindConflist returns the file that gives an agent the mode cni/podns, if there is one.
+func FindConflist(a *agent.Agent) string {
+	entries, _ := os.ReadDir(a.CNIConfigDir)
+	for _, entry := range entries {
+		if !slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(entry.Name())) {
+			continue
+		}
+		var network struct{ Name string }
+		path := filepath.Join(a.CNIConfigDir, entry.Name())
+		if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &network) == nil && network.Name == driver.Name {
+			return path
+		}
+	}
+	return ""
+}

@@ -1,0 +1,179 @@
+package pods
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"podns/cli/command"
+	"podns/cli/images"
+	"podns/image"
+	"podns/sandbox"
+	"podns/shim"
+	"podns/shim/container"
+	"podns/shim/rootfs"
+)
+
+// Other exit codes are the command's own, so these are docker's and the shell's.
+const (
+	debugFailed = 125
+	interrupted = 128 + int(unix.SIGINT)
+)
+
+type debugger struct {
+	node        command.Node
+	image, task string
+}
+
+// Debug is "podns debug".
+func Debug() *cobra.Command {
+	var d debugger
+	cmd := &cobra.Command{
+		Use:   "debug ALLOC [-- COMMAND [ARG...]]",
+		Short: "Run a throwaway task in a pod",
+		Long: `Run a command, by default sh, as root in a running pod, with the host's programs or
+an image's. It has the pod's network and /alloc, and no wall: it can trace the
+pod's processes, and finds a task's files under /proc/PID/root.
+
+The exit code is the command's, or 125 if podns itself fails.`,
+		Example: `  podns debug 5f3a
+  podns debug 5f3a -- ss -tlnp
+  podns debug 5f3a --task web --image busybox -- ls /proc/1/root`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 || cmd.ArgsLenAtDash() == 0 {
+				return errors.New("name an allocation")
+			}
+			if cmd.ArgsLenAtDash() > 1 {
+				return fmt.Errorf("only the allocation goes before --: if %q is a task, name it with --task", args[1])
+			}
+			return nil
+		},
+		ValidArgsFunction: completeAlloc(&d.node),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			code, err := d.run(cmd, args[0], args[1:])
+			switch {
+			case cmd.Context().Err() != nil:
+				return &command.Exit{Code: interrupted}
+			case err != nil:
+				return &command.Exit{Code: debugFailed, Err: err}
+			}
+			return &command.Exit{Code: code}
+		},
+	}
+	// These are the habits of docker exec.
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		return fmt.Errorf("%w\nThe command and its flags go after --, and a terminal needs no flag", err)
+	})
+	d.node.Register(cmd)
+	cmd.Flags().StringVar(&d.image, "image", "", "use the programs of this `IMAGE`, not the host's")
+	cmd.Flags().StringVar(&d.task, "task", "", "see the processes of this `TASK` (default: all that share pids, else the first task's)")
+	return cmd
+}
+
+func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code int, err error) {
+	plugin, err := d.node.Open(cmd)
+	if err != nil {
+		return 0, err
+	}
+	info, err := find(plugin, prefix)
+	if err != nil {
+		return 0, err
+	}
+	store, err := images.Open(plugin)
+	if err != nil {
+		return 0, err
+	}
+	dirs := command.Dirs(plugin)
+	debug, err := sandbox.ReserveDebug(sandbox.Options{Dirs: dirs, Domain: plugin.Domain, CatalogSocket: dirs.CatalogPath(), Release: store.Release}, info.ID)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, debug.Close()) }()
+
+	spec := sandbox.DebugSpec{
+		Root: rootfs.Spec{Host: &rootfs.Host{Paths: plugin.HostRoot}}, Args: args, Task: d.target(info),
+		Terminal: command.IsTerminal(os.Stdin) && command.IsTerminal(os.Stdout),
+	}
+	if len(args) == 0 {
+		spec.Args = []string{"sh"}
+	}
+	if d.image != "" {
+		im, err := images.Acquire(cmd.Context(), store, debug.Holder(), image.Request{Ref: d.image})
+		if err != nil {
+			return 0, err
+		}
+		spec.Root, spec.Env = rootfs.Spec{Image: &rootfs.Image{Layers: im.Layers}}, im.Config.Env
+	}
+	spec.Env = container.WithDefault(spec.Env, "PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+	if name := os.Getenv("TERM"); spec.Terminal && name != "" {
+		spec.Env = container.WithDefault(spec.Env, "TERM", name)
+	}
+	session, err := debug.Run(cmd.Context(), spec)
+	if err != nil {
+		return 0, err
+	}
+	return attach(cmd.Context(), session, spec.Terminal)
+}
+
+// target picks the task whose processes to see, where the pod has none in common.
+func (d *debugger) target(info sandbox.PodInfo) string {
+	if d.task != "" || info.Settings == nil || info.Settings.Share.PID {
+		return d.task
+	}
+	var names []string
+	for _, t := range slices.DeleteFunc(describe(info).Tasks, func(t task) bool { return t.State != running }) {
+		names = append(names, t.Name)
+	}
+	if len(names) == 0 {
+		return ""
+	}
+	if len(names) > 1 {
+		fmt.Fprintf(os.Stderr, "podns: this pod does not share pids, so only the processes of %q are visible; --task can name %s\n",
+			names[0], command.Line(strings.Join(names[1:], ", ")))
+	}
+	return names[0]
+}
+
+// attach connects this process's stdio to a session until that ends.
+func attach(ctx context.Context, session *shim.Session, terminal bool) (int, error) {
+	if terminal {
+		before, err := term.MakeRaw(int(os.Stdin.Fd()))
+		if err != nil {
+			return 0, fmt.Errorf("set up the terminal: %w", err)
+		}
+		defer func() { _ = term.Restore(int(os.Stdin.Fd()), before) }()
+		go followSize(ctx, session)
+	}
+	// Left to the default, a closed pipe would end this process before it has cleaned up.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	go func() { // ends with the process: a read of stdin cannot be interrupted
+		_, _ = io.Copy(session, os.Stdin)
+		_ = session.CloseInput()
+	}()
+	exit, err := session.Wait(os.Stdout, os.Stderr)
+	return exit.Code, err
+}
+
+func followSize(ctx context.Context, session *shim.Session) {
+	resized := make(chan os.Signal, 1)
+	signal.Notify(resized, unix.SIGWINCH)
+	for {
+		if columns, rows, err := term.GetSize(int(os.Stdout.Fd())); err == nil {
+			_ = session.Resize(uint16(rows), uint16(columns))
+		}
+		select {
+		case <-resized:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,125 @@
+package pods
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"podns/cli/command"
+	"podns/cni"
+	"podns/sandbox"
+)
+
+// details is a pod with all that is too long for a list.
+type details struct {
+	pod
+	AllocDir string            `json:"alloc_dir"`
+	ShimPid  int               `json:"shim_pid,omitempty"`
+	Settings map[string]string `json:"settings"`
+	CNI      []cni.Result      `json:"cni"`
+}
+
+// Inspect is "podns inspect".
+func Inspect() *cobra.Command {
+	var (
+		node command.Node
+		out  command.Output
+	)
+	cmd := &cobra.Command{
+		Use:               "inspect ALLOC",
+		Short:             "Show a pod's settings, processes and networks",
+		Long:              "Show a pod's settings, processes and networks. ALLOC is the start of an allocation's id.",
+		Example:           "  podns inspect 5f3a\n  podns inspect 5f3a --json | jq .interfaces",
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: completeAlloc(&node),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			plugin, err := node.Open(cmd)
+			if err != nil {
+				return err
+			}
+			info, err := find(plugin, args[0])
+			if err != nil {
+				return err
+			}
+			d := detail(info)
+			return command.Print(out, d, d.print)
+		},
+	}
+	node.Register(cmd)
+	out.Register(cmd)
+	return cmd
+}
+
+func detail(info sandbox.PodInfo) details {
+	d := details{pod: describe(info), AllocDir: info.AllocDir, ShimPid: info.ShimPid, Settings: map[string]string{}, CNI: command.List(info.Results)}
+	if info.Settings != nil {
+		d.Settings = info.Settings.Values()
+		if info.OwnNetwork {
+			d.Settings["podns_hostname"] = cmp.Or(info.Settings.Hostname, info.Hostname)
+		}
+	}
+	for i, t := range info.Tasks {
+		d.Tasks[i].Processes = processTree(t.Pids)
+	}
+	return d
+}
+
+func (d details) print() {
+	rows := [][]string{
+		{"Allocation", d.ID}, {"Job", d.jobText()}, {"Group", d.Group}, {"Created", d.Created.Format(time.RFC3339)},
+		{"Directory", d.AllocDir}, {"Shim", pidText(d.ShimPid)}, {"Network", d.Network}, {"Ports", d.portsText()},
+	}
+	for _, key := range slices.Sorted(maps.Keys(d.Settings)) {
+		if d.Settings[key] != "" {
+			rows = append(rows, []string{key, d.Settings[key]})
+		}
+	}
+	if d.Problem != "" {
+		rows = append(rows, []string{"Problem", d.Problem})
+	}
+	command.Table(rows)
+
+	tasks := [][]string{{"TASK", "STATE", "STARTED", "IMAGE"}}
+	processes := [][]string{{"TASK", "HOST PID", "PID", "UID", "COMMAND"}}
+	for _, t := range d.Tasks {
+		tasks = append(tasks, []string{t.Name, t.State, command.Ago(t.Started), t.Image})
+		for _, p := range t.Processes {
+			processes = append(processes, []string{t.Name, pidText(p.Pid), pidText(p.InnerPid), strconv.Itoa(p.UID), p.branch()})
+		}
+	}
+	links := [][]string{{"INTERFACE", "MAC", "ADDRESSES"}}
+	for _, link := range d.Interfaces {
+		var addresses []string
+		for _, prefix := range link.Addrs {
+			addresses = append(addresses, prefix.String())
+		}
+		links = append(links, []string{link.Name, link.MAC, strings.Join(addresses, ",")})
+	}
+	results := [][]string{{"CNI NETWORK", "INTERFACE", "RESULT"}}
+	for _, r := range d.CNI {
+		var text bytes.Buffer
+		_ = json.Compact(&text, r.Result) // it was read as JSON
+		results = append(results, []string{r.Network, r.Interface, text.String()})
+	}
+	for _, table := range [][][]string{tasks, processes, links, results} {
+		if len(table) > 1 {
+			fmt.Println()
+			command.Table(table)
+		}
+	}
+}
+
+func pidText(pid int) string {
+	if pid == 0 {
+		return ""
+	}
+	return strconv.Itoa(pid)
+}

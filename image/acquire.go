@@ -1,0 +1,123 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"podns/image/registry"
+	"podns/internal/failpoint"
+	"podns/internal/state"
+)
+
+// publicScope is that of names which any job could have pulled for itself.
+const publicScope = ""
+
+// acquisition is one call of Acquire.
+type acquisition struct {
+	Request
+	store  *Store
+	holder string
+	ref    registry.Ref
+}
+
+// Acquire returns an image, pulled or loaded if need be, and keeps it for holder
+// until Release. The hold outlives the process, and replaces the holder's last one.
+// With no holder, the image is merely stored.
+func (s *Store) Acquire(ctx context.Context, holder string, req Request) (*Image, error) {
+	ref, err := registry.ParseRef(req.Ref)
+	if err != nil {
+		return nil, err
+	}
+	if req.Auth != nil && req.Auth.Username == "" && req.Auth.Password == "" {
+		req.Auth = nil
+	}
+	a := &acquisition{Request: req, store: s, holder: holder, ref: ref}
+	verb, fetch := "pull", a.pull
+	if req.Archive != nil {
+		verb, fetch = "load", a.load
+	}
+	img, err := a.cached()
+	if errors.Is(err, errNotStored) {
+		img, err = fetch(ctx)
+	}
+	if diskFull(err) {
+		err = fmt.Errorf(`%w; make room in %s, for example with "podns prune"`, err, s.dir)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s image %q: %w", verb, ref, err)
+	}
+	return img, nil
+}
+
+var errNotStored = errors.New("not in the store")
+
+// cached returns a stored copy, if the request allows one without asking anybody.
+func (a *acquisition) cached() (*Image, error) {
+	if a.ForcePull || a.ref.Tag == "latest" {
+		return nil, errNotStored
+	}
+	if a.Auth != nil {
+		if img, err := a.reuse(a.pullScope()); !errors.Is(err, errNotStored) {
+			return img, err
+		}
+	}
+	return a.reuse(publicScope)
+}
+
+// pullScope sets what a job's own login pulled apart from all else.
+func (a *acquisition) pullScope() string {
+	if a.Auth == nil {
+		return publicScope
+	}
+	return fileName("auth", a.Auth.Username, a.Auth.Password)
+}
+
+// reuse holds the image that the name stands for in a scope. A damaged record
+// counts as none: fetching the image again replaces it.
+func (a *acquisition) reuse(scope string) (img *Image, err error) {
+	s := a.store
+	err = s.shared(func() error {
+		ref, err := readRecord[refRecord](s.refPath(a.ref.String(), scope))
+		if err != nil {
+			return errNotStored
+		}
+		record, ok := s.readImage(ref.Image)
+		if !ok {
+			return errNotStored
+		}
+		img = a.image(record)
+		return s.hold(a.holder, record.ID)
+	})
+	return img, err
+}
+
+// commit records an image whose layers are stored and still leased, and holds it.
+func (a *acquisition) commit(record imageRecord, scope, manifest string) (*Image, error) {
+	s := a.store
+	ref := refRecord{header: header{formatVersion}, Ref: a.ref.String(), Image: record.ID, Manifest: manifest}
+	err := s.shared(func() error {
+		// A record that is there names the directories that its holders have mounted,
+		// and another release may have stacked them differently.
+		if stored, ok := s.readImage(record.ID); ok {
+			record = stored
+		} else if err := state.WriteJSON(s.imagePath(record.ID), record); err != nil {
+			return err
+		}
+		failpoint.Hit("image.recorded")
+		if err := state.WriteJSON(s.refPath(ref.Ref, scope), ref); err != nil {
+			return err
+		}
+		failpoint.Hit("image.named")
+		return s.hold(a.holder, record.ID)
+	})
+	return a.image(record), err
+}
+
+func (a *acquisition) image(record imageRecord) *Image {
+	img := &Image{ID: record.ID, Ref: a.ref.String(), Config: record.Config}
+	for _, name := range record.Layers {
+		img.Layers = append(img.Layers, a.store.path(layersDir, name))
+	}
+	return img
+}

@@ -1,0 +1,200 @@
+// Package container runs one task on libcontainer, from an OCI spec and the few
+// things that podns does differently: see [Spec].
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	_ "github.com/opencontainers/cgroups/devices" // without it, device rules are refused
+	"github.com/opencontainers/runc/libcontainer"
+	"github.com/opencontainers/runc/libcontainer/configs"
+	_ "github.com/opencontainers/runc/libcontainer/nsenter" // the C half of Init
+	"github.com/opencontainers/runc/libcontainer/specconv"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"podns/internal/failpoint"
+	"podns/internal/state"
+	"podns/netns"
+	"podns/sandbox/seccomp"
+	"podns/shim/rootfs"
+)
+
+// Init is the role that libcontainer starts this binary in. It does not return.
+func Init() { libcontainer.Init() }
+
+// Spec describes a task. It crosses from the driver to shims that may be older.
+type Spec struct {
+	// OCI is complete but for the root, the mount namespace, the user and seccomp.
+	// Of its capabilities, only the bounding and ambient sets are read.
+	OCI    *specs.Spec    `json:"oci"`
+	Root   rootfs.Spec    `json:"root"`
+	User   User           `json:"user"`
+	Filter seccomp.Filter `json:"filter"`
+	Cpuset Cpuset         `json:"cpuset"`
+	Wall   bool           `json:"wall,omitempty"`
+	Init   bool           `json:"init,omitempty"`
+	// Search lists directories in which a relative command is looked for before PATH.
+	Search []string `json:"search,omitempty"`
+}
+
+// Runtime is what the containers of one pod share.
+type Runtime struct {
+	StateDir string   // for libcontainer's state
+	Staging  string   // see [rootfs.Prepare]
+	Exe      *os.File // this binary, sealed
+}
+
+// Container is a running task.
+type Container struct {
+	*Process
+	runtime *Runtime
+	spec    *Spec
+	inner   *libcontainer.Container
+	cgroup  *Cgroup
+	killed  atomic.Bool
+
+	running context.Context // ends with the first process
+	end     context.CancelFunc
+
+	filterSessions func() error // see [Container.filterFirst]
+}
+
+// Start starts a task, or gives up when ctx ends. On failure nothing is left of it.
+func (r *Runtime) Start(ctx context.Context, id string, spec *Spec, stdio Stdio) (_ *Container, err error) {
+	c := &Container{runtime: r, spec: spec}
+	c.running, c.end = context.WithCancel(context.Background())
+	// Under cgroup v1, a process's first lookup reads its whole mount table.
+	err = netns.Do(spec.Root.Origin(), func() (err error) {
+		c.cgroup, err = OpenCgroup(spec.OCI.Linux.CgroupsPath)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	root, err := rootfs.Prepare(r.Staging, spec.Root, spec.OCI.Mounts)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	if err := spec.User.resolve(root, spec.OCI.Process); err != nil {
+		return nil, err
+	}
+	config, err := configure(spec.OCI, root)
+	if err != nil {
+		return nil, err
+	}
+	c.filterSessions = sync.OnceValue(func() error { return c.filterFirst(config) })
+	if c.inner, err = libcontainer.Create(r.StateDir, id, config); err != nil {
+		return nil, fmt.Errorf("create container: %w", err)
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, c.destroy())
+		}
+	}()
+	failpoint.Hit("container.created")
+	if err := r.describeToHooks(id, spec.OCI, config); err != nil {
+		return nil, err
+	}
+	if c.Process, err = c.spawn(ctx, spec.OCI.Process.Args, stdio, true); err != nil {
+		return nil, err
+	}
+	failpoint.Hit("container.started")
+	return c, nil
+}
+
+func configure(oci *specs.Spec, root *rootfs.Namespace) (*configs.Config, error) {
+	oci.Root.Path = root.Root.Name()
+	oci.Mounts = root.Mounts
+	oci.Linux.Namespaces = append(oci.Linux.Namespaces, specs.LinuxNamespace{Type: specs.MountNamespace, Path: root.Path()})
+	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{Spec: oci})
+	if err != nil {
+		return nil, fmt.Errorf("configure container: %w", err)
+	}
+	return config, nil
+}
+
+// describeToHooks writes the bundle in which a CDI device's hooks look up the root.
+func (r *Runtime) describeToHooks(id string, oci *specs.Spec, config *configs.Config) error {
+	if oci.Hooks == nil {
+		return nil
+	}
+	bundle := filepath.Join(r.StateDir, id)
+	config.Labels = []string{"bundle=" + bundle}
+	return state.WriteJSON(filepath.Join(bundle, "config.json"), specs.Spec{Version: specs.Version, Root: oci.Root})
+}
+
+// Exec starts a command in the task's namespaces and cgroup, as its user. It gives
+// up when ctx or the task ends: a task can stop the process while that is still ours.
+func (c *Container) Exec(ctx context.Context, args []string, stdio Stdio) (*Process, error) {
+	if len(args) == 0 {
+		return nil, errors.New("exec needs a command")
+	}
+	if err := c.filterSessions(); err != nil {
+		return nil, fmt.Errorf("seccomp profile: %w", err)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.running, func() { cancel(errExited) })()
+	if c.running.Err() != nil { // its pid, by which libcontainer finds it, may be a stranger's
+		return nil, errExited
+	}
+	return c.spawn(ctx, slices.Clone(args), stdio, false)
+}
+
+var errExited = errors.New("the task has exited")
+
+// filterFirst has libcontainer, not the stage, load the filter of exec sessions in
+// a task without a wall. The stage is found through the task's /proc, and by now a
+// sibling that may trace the task could have put something else there.
+func (c *Container) filterFirst(config *configs.Config) (err error) {
+	if c.spec.Wall || c.spec.Filter.Rules == nil {
+		return nil
+	}
+	var rules specs.LinuxSeccomp
+	if err := json.Unmarshal(c.spec.Filter.Rules, &rules); err != nil {
+		return err
+	}
+	if config.Seccomp, err = specconv.SetupSeccomp(&rules); err == nil {
+		c.spec.Filter = seccomp.Filter{}
+	}
+	return err
+}
+
+// Kill ends all of the task's processes, frozen ones too.
+func (c *Container) Kill() error {
+	c.killed.Store(true)
+	return c.cgroup.Kill()
+}
+
+// Wait waits for the task's first process, then ends the others and removes the container.
+func (c *Container) Wait() (Exit, error) {
+	exit := c.Process.Wait()
+	// A shell reports its child's SIGKILL as this code too.
+	if exit.Code == 128+int(unix.SIGKILL) && !c.killed.Load() {
+		exit.OOMKilled = c.cgroup.sawOOMKill()
+	}
+	failpoint.Hit("container.exited")
+	return exit, c.destroy()
+}
+
+// hookPatience bounds the hooks that a device runs after its task.
+const hookPatience = 10 * time.Second
+
+func (c *Container) destroy() error {
+	c.end()
+	killErr := c.cgroup.Kill()
+	ctx, cancel := context.WithTimeoutCause(context.Background(), hookPatience, errors.New("a device's poststop hook was killed for taking too long"))
+	defer cancel()
+	return errors.Join(killErr, withChildren(ctx, c.inner.Destroy))
+}

@@ -1,0 +1,180 @@
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/opencontainers/runc/libcontainer"
+	"golang.org/x/sys/unix"
+
+	"podns/shim/stage"
+)
+
+// Stdio is what a process reads and writes: three files, or a terminal.
+type Stdio struct {
+	In, Out, Err *os.File // nil is /dev/null
+	// Console is a socket on which the master of a new terminal is sent.
+	Console *os.File
+}
+
+// Close closes all of the files.
+func (s Stdio) Close() {
+	for _, file := range []*os.File{s.In, s.Out, s.Err, s.Console} {
+		file.Close()
+	}
+}
+
+// Exit is how a process ended.
+type Exit struct {
+	Code      int  `json:"code"` // 128 plus the signal, if one ended it
+	Signal    int  `json:"signal,omitempty"`
+	OOMKilled bool `json:"oom_killed,omitempty"`
+}
+
+// Process is a task's first process, or an exec session. It is a child of this one.
+type Process struct {
+	Pid   int
+	inner *libcontainer.Process
+}
+
+// spawn has libcontainer start the stage, and the stage the command.
+func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first bool) (_ *Process, err error) {
+	near, far, err := stage.Socket()
+	if err != nil {
+		return nil, err
+	}
+	defer near.Close()
+
+	oci := c.spec.OCI.Process
+	plan := &stage.Plan{
+		Wall:        c.spec.Wall,
+		Init:        c.spec.Init && first,
+		Filter:      c.spec.Filter.Program,
+		FilterFlags: c.spec.Filter.Flags,
+		Paths:       candidates(args[0], c.spec.Search, oci.Env),
+		Args:        args,
+		Env:         oci.Env,
+	}
+	if stdio.Console != nil {
+		plan.Env = WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
+	}
+	p := &Process{inner: &libcontainer.Process{
+		Init:          first,
+		Args:          stage.Args(),
+		Env:           []string{"HOME=/"}, // or libcontainer reads the task's /etc/passwd
+		Cwd:           oci.Cwd,
+		UID:           int(oci.User.UID),
+		GID:           int(oci.User.GID),
+		Capabilities:  capabilities(oci, plan),
+		Rlimits:       rlimits(oci.Rlimits),
+		ExtraFiles:    []*os.File{c.runtime.Exe, far},
+		ConsoleSocket: stdio.Console,
+	}}
+	p.inner.AppArmorProfile = oci.ApparmorProfile
+	for _, gid := range oci.User.AdditionalGids {
+		p.inner.AdditionalGroups = append(p.inner.AdditionalGroups, int(gid))
+	}
+	stdio.connect(p.inner)
+
+	err = withChildren(ctx, func() (err error) {
+		err = c.inner.Run(p.inner)
+		far.Close()
+		if err != nil {
+			return err
+		}
+		if p.Pid, err = p.inner.Pid(); err != nil {
+			return err
+		}
+		if err := c.spec.Cpuset.join(p.Pid); err != nil {
+			return err
+		}
+		return plan.Run(near)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// connect leaves absent files as nil interfaces, for which os/exec opens /dev/null.
+func (s Stdio) connect(p *libcontainer.Process) {
+	if s.In != nil {
+		p.Stdin = s.In
+	}
+	if s.Out != nil {
+		p.Stdout = s.Out
+	}
+	if s.Err != nil {
+		p.Stderr = s.Err
+	}
+}
+
+// candidates lists the paths at which a command may be.
+func candidates(command string, search, env []string) (paths []string) {
+	if path.IsAbs(command) {
+		return []string{command}
+	}
+	dirs := slices.Clone(search)
+	if strings.Contains(command, "/") {
+		paths = append(paths, command)
+	} else {
+		dirs = append(dirs, strings.Split(lookupEnv(env, "PATH"), ":")...)
+	}
+	for _, dir := range dirs {
+		paths = append(paths, path.Join(dir, command))
+	}
+	return paths
+}
+
+func lookupEnv(env []string, name string) string {
+	for _, entry := range slices.Backward(env) {
+		if value, ok := strings.CutPrefix(entry, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+// WithDefault adds a variable to env, unless it is there.
+func WithDefault(env []string, name, value string) []string {
+	if slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }) {
+		return env
+	}
+	return append(env, name+"="+value)
+}
+
+// Signal signals the process. One that has ended is not an error.
+func (p *Process) Signal(sig unix.Signal) error {
+	if err := p.inner.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
+		return fmt.Errorf("signal process: %w", err)
+	}
+	return nil
+}
+
+// KillGroup ends a process that has not been waited for, and its process group.
+func (p *Process) KillGroup() {
+	// Only while the leader exists is the group's number certainly still its own.
+	if p.inner.Signal(unix.SIGSTOP) == nil {
+		_ = unix.Kill(-p.Pid, unix.SIGKILL)
+		_ = p.Signal(unix.SIGKILL)
+	}
+}
+
+// Wait reaps the process. Call it once.
+func (p *Process) Wait() Exit {
+	state, _ := p.inner.Wait() // the error only repeats the status
+	if state == nil {
+		return Exit{Code: 255}
+	}
+	status := state.Sys().(syscall.WaitStatus)
+	if status.Signaled() {
+		return Exit{Code: 128 + int(status.Signal()), Signal: int(status.Signal())}
+	}
+	return Exit{Code: status.ExitStatus()}
+}

@@ -1,0 +1,73 @@
+package container
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+
+	"github.com/moby/sys/user"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"podns/shim/rootfs"
+)
+
+// User is who a task runs as, in the terms of its own /etc/passwd and /etc/group.
+type User struct {
+	Name   string   `json:"name,omitempty"` // user or user:group, by name or number; empty is root
+	Groups []string `json:"groups,omitempty"`
+}
+
+// UserError means that a user or group does not exist, so a retry is futile.
+type UserError struct{ error }
+
+// resolve fills in the process's ids and HOME as docker does.
+func (u User) resolve(root *rootfs.Namespace, process *specs.Process) error {
+	passwd, err := readDatabase(root, "/etc/passwd")
+	if err != nil {
+		return err
+	}
+	group, err := readDatabase(root, "/etc/group")
+	if err != nil {
+		return err
+	}
+	found, err := user.GetExecUser(u.Name, &user.ExecUser{Home: "/"}, bytes.NewReader(passwd), bytes.NewReader(group))
+	if err != nil {
+		return UserError{fmt.Errorf("user %q is not in the image: %w: name one that is, or give a numeric uid:gid", u.Name, err)}
+	}
+	added, err := user.GetAdditionalGroups(u.Groups, bytes.NewReader(group))
+	if err != nil {
+		return UserError{fmt.Errorf("group_add: %w: name a group that is in the image, or give a number", err)}
+	}
+	process.User.UID, process.User.GID = uint32(found.Uid), uint32(found.Gid)
+	for _, gid := range slices.Concat([]int{found.Gid}, found.Sgids, added) {
+		if !slices.Contains(process.User.AdditionalGids, uint32(gid)) {
+			process.User.AdditionalGids = append(process.User.AdditionalGids, uint32(gid))
+		}
+	}
+	// A negative or huge id in the image's files would wrap, perhaps to root.
+	const maxID = 1<<31 - 1
+	if min(found.Uid, found.Gid) < 0 || max(found.Uid, found.Gid) > maxID {
+		return UserError{fmt.Errorf("user %q has the ids %d:%d, which are out of range", u.Name, found.Uid, found.Gid)}
+	}
+	process.Env = WithDefault(process.Env, "HOME", found.Home)
+	return nil
+}
+
+func readDatabase(root *rootfs.Namespace, path string) ([]byte, error) {
+	const maxSize = 10 << 20
+	file, err := root.Open(path, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, UserError{err}
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxSize+1))
+	if len(data) > maxSize {
+		return nil, UserError{fmt.Errorf("the image's %s is larger than 10 MiB", path)}
+	}
+	return data, err
+}

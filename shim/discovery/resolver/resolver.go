@@ -1,0 +1,204 @@
+// Package resolver is the DNS server of one pod. It answers for the domain of
+// services and for their short names from a catalog, and relays every other query.
+//
+// Its clients are not trusted: whatever they send costs bounded memory, and
+// queries that wait for the catalog never hold up those that do not.
+package resolver
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"podns/internal/accept"
+	"podns/shim/discovery/catalog"
+)
+
+const (
+	maxWaiting     = 512 // UDP queries in progress: for the catalog, and again for other servers
+	maxConnections = 128
+	idleTimeout    = 10 * time.Second
+	// errorPause keeps a lasting failure, such as a lack of descriptors, from spinning.
+	errorPause = 100 * time.Millisecond
+)
+
+// Stats counts queries by what became of them.
+type Stats struct {
+	Answered  uint64 // in the domain of services, found or not, or the short name of a service
+	Forwarded uint64 // answered by another server
+	Failed    uint64 // malformed, over a limit, or answered by no server
+}
+
+// Resolver serves any number of sockets, which share its limits.
+type Resolver struct {
+	zone    zone
+	home    string // the pod's namespace as a label, or "" if it cannot be one
+	catalog Catalog
+
+	lookups, forwards           *semaphore.Weighted
+	connections                 accept.Slots
+	answered, forwarded, failed atomic.Uint64
+}
+
+// New returns a resolver for the services under domain, for a pod of a namespace.
+func New(domain, namespace string, services Catalog) (*Resolver, error) {
+	z, err := newZone(domain)
+	if err != nil {
+		return nil, err
+	}
+	home, _ := wireName(strings.ToLower(namespace))
+	return &Resolver{
+		zone:        z,
+		home:        strings.TrimSuffix(home, "\x00"),
+		catalog:     services,
+		lookups:     semaphore.NewWeighted(maxWaiting),
+		forwards:    semaphore.NewWeighted(maxWaiting),
+		connections: accept.NewSlots(maxConnections),
+	}, nil
+}
+
+// Stats returns the counts since [New].
+func (r *Resolver) Stats() Stats {
+	return Stats{Answered: r.answered.Load(), Forwarded: r.forwarded.Load(), Failed: r.failed.Load()}
+}
+
+// respond returns the reply to a query if that takes no waiting, reusing the
+// memory of buf. Otherwise it returns nil, and the query is for [Resolver.resolve].
+func (r *Resolver) respond(buf, packet []byte, tcp bool) (response []byte, q query) {
+	q, err := parseQuery(packet, tcp)
+	if err != nil {
+		return r.fail(buf, &q, rcodeFormatError), q
+	}
+	if flagsOf(packet)&maskOpcode != 0 {
+		// An update relayed from here would carry the authority of the host's address.
+		return r.fail(buf, &q, rcodeNotImplemented), q
+	}
+	s, inZone := r.zone.parse(q.name)
+	if !inZone {
+		s = r.zone.parseShort(q.name, r.home)
+	}
+	var service *catalog.Service
+	if s.service != "" {
+		var ok bool
+		if service, ok = r.catalog.Cached(s.namespace, s.service); !ok {
+			q.awaits = s
+			return nil, q
+		}
+	}
+	if !inZone && service == nil {
+		return nil, q
+	}
+	return r.answer(buf, &q, s, service), q
+}
+
+func (r *Resolver) answer(buf []byte, q *query, s subject, service *catalog.Service) []byte {
+	switch {
+	case q.ednsVersion != 0:
+		return r.fail(buf, q, rcodeBadVersion)
+	case q.class != classINET && q.class != classANY:
+		return r.fail(buf, q, rcodeRefused)
+	}
+	r.answered.Add(1)
+	return r.zone.answer(buf, q, s, service)
+}
+
+// resolve waits for the catalog, for another server, or for one and then the other.
+func (r *Resolver) resolve(ctx context.Context, q *query, f Forwarder) []byte {
+	if s := q.awaits; s.service != "" {
+		if service := r.catalog.Lookup(ctx, s.namespace, s.service); service != nil || !s.short {
+			return r.answer(nil, q, s, service)
+		}
+	}
+	response := f.forward(ctx, q)
+	if response == nil {
+		return r.fail(nil, q, rcodeServerFailure)
+	}
+	r.forwarded.Add(1)
+	return response
+}
+
+func (r *Resolver) fail(buf []byte, q *query, rcode uint16) []byte {
+	r.failed.Add(1)
+	return emptyReply(buf, q, rcode, 0)
+}
+
+// ServeUDP answers on conn until ctx ends, and closes it.
+func (r *Resolver) ServeUDP(ctx context.Context, conn *net.UDPConn, f Forwarder) {
+	var waiting sync.WaitGroup
+	defer waiting.Wait()
+	context.AfterFunc(ctx, func() { conn.Close() })
+
+	in, out := make([]byte, maxQuerySize), []byte(nil)
+	for {
+		n, client, err := conn.ReadFromUDPAddrPort(in)
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			time.Sleep(errorPause)
+			continue
+		}
+		if !isQuery(in[:n]) {
+			continue
+		}
+		response, q := r.respond(out, in[:n], false)
+		if response == nil {
+			if r.resolveLater(ctx, &waiting, q, f, conn, client) {
+				continue
+			}
+			response = r.fail(out, &q, rcodeServerFailure)
+		}
+		_, _ = conn.WriteToUDPAddrPort(response, client) // a client that misses it asks again
+		out = response
+	}
+}
+
+// resolveLater replies from another goroutine, unless too many are waiting already.
+func (r *Resolver) resolveLater(ctx context.Context, waiting *sync.WaitGroup, q query, f Forwarder, conn *net.UDPConn, client netip.AddrPort) bool {
+	slots := r.forwards
+	if q.awaits.service != "" {
+		slots = r.lookups
+	}
+	if !slots.TryAcquire(1) {
+		return false
+	}
+	q.packet = bytes.Clone(q.packet)
+	q.question = q.packet[headerSize:][:len(q.question)]
+	waiting.Go(func() {
+		defer slots.Release(1)
+		_, _ = conn.WriteToUDPAddrPort(r.resolve(ctx, &q, f), client)
+	})
+	return true
+}
+
+// ServeTCP answers on listener until ctx ends, and closes it.
+func (r *Resolver) ServeTCP(ctx context.Context, listener net.Listener, f Forwarder) {
+	accept.Serve(ctx, listener, r.connections, func(conn net.Conn) {
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		r.converse(ctx, conn, f)
+	})
+}
+
+func (r *Resolver) converse(ctx context.Context, conn net.Conn, f Forwarder) {
+	for conn.SetReadDeadline(time.Now().Add(idleTimeout)) == nil {
+		packet, err := readFramed(conn)
+		if err != nil || !isQuery(packet) {
+			return
+		}
+		response, q := r.respond(nil, packet, true)
+		if response == nil {
+			response = r.resolve(ctx, &q, f)
+		}
+		if conn.SetWriteDeadline(time.Now().Add(idleTimeout)) != nil || writeFramed(conn, response) != nil {
+			return
+		}
+	}
+}

@@ -1,0 +1,233 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"podns/internal/failpoint"
+	"podns/shim/container"
+	"podns/shim/discovery"
+	"podns/shim/rootfs"
+	"podns/shim/stage"
+)
+
+// pod is a shim's state.
+type pod struct {
+	runtime container.Runtime
+	events  chan string // for whichever waiter takes them
+	trim    *time.Timer
+
+	mu        sync.Mutex // guards the fields below
+	tasks     map[string]*task
+	pause     *stage.Pause
+	discovery *discovery.Pod
+	netNS     string // that discovery was started in
+}
+
+// trimDelay is how long after a start or an exit its garbage goes back to the kernel.
+const trimDelay = time.Second
+
+func newPod(runtime container.Runtime) *pod {
+	return &pod{
+		runtime: runtime,
+		events:  make(chan string, 16),
+		trim:    time.AfterFunc(time.Hour, debug.FreeOSMemory),
+		tasks:   map[string]*task{},
+	}
+}
+
+// announce drops news that nobody has come for in a long while.
+func (p *pod) announce(message string) {
+	select {
+	case p.events <- message:
+	default:
+	}
+}
+
+func (p *pod) lookup(key string) *task {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.tasks[key]
+}
+
+// task returns a task that has started, waiting for one that is starting.
+func (p *pod) task(key string) (*task, error) {
+	t := p.lookup(key)
+	if t != nil {
+		<-t.started
+	}
+	if t == nil || t.container == nil {
+		return nil, &Error{Message: fmt.Sprintf("task %q is not running", key), NoTask: true}
+	}
+	return t, nil
+}
+
+// start starts a task with the given stdio, or if there is none, with its logs. It
+// gives up if ctx ends or the task is removed.
+func (p *pod) start(ctx context.Context, key string, spec *Task, stdio *container.Stdio) (*task, error) {
+	if spec == nil {
+		return nil, errors.New("no task is described")
+	}
+	if err := p.remove(key); err != nil {
+		return nil, err
+	}
+	defer p.trim.Reset(trimDelay)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	t := &task{cancelStart: cancel, started: make(chan struct{}), ended: make(chan struct{})}
+	defer close(t.started)
+
+	p.mu.Lock()
+	p.tasks[key] = t
+	err := errors.Join(p.shareDiscovery(spec), p.sharePIDs(spec, t))
+	p.mu.Unlock()
+	if err == nil {
+		err = t.start(ctx, p, key, spec, stdio)
+	}
+	if err != nil {
+		p.forget(key, t)
+		return nil, err
+	}
+	return t, nil
+}
+
+// shareDiscovery starts the pod's resolver and upstreams, or moves them to the
+// pod's network once a task has brought one about. The caller holds mu.
+func (p *pod) shareDiscovery(spec *Task) (err error) {
+	if p.discovery != nil && p.netNS == "" && spec.Pod.NetNS != "" {
+		p.discovery.Close()
+		p.discovery = nil
+	}
+	if p.discovery == nil {
+		if p.discovery, err = discovery.Start(spec.Pod, p.announce); err != nil {
+			return err
+		}
+		p.netNS = spec.Pod.NetNS
+		failpoint.Hit("shim.discovery")
+	}
+	if spec.DNS != nil {
+		conf, err := p.discovery.ResolvConf(*spec.DNS)
+		if err != nil {
+			return &Error{Message: err.Error(), Final: true}
+		}
+		spec.Container.Root.Files["/etc/resolv.conf"] = string(conf)
+	}
+	return nil
+}
+
+// sharePIDs puts a task in the pause's namespace, replacing a dead pause. The caller holds mu.
+func (p *pod) sharePIDs(spec *Task, t *task) (err error) {
+	if !spec.SharePID {
+		return nil
+	}
+	if p.pause != nil && p.pause.Dead() {
+		go p.pause.Stop() // returns once its tasks are reaped
+		p.pause = nil
+	}
+	if p.pause == nil {
+		empty := filepath.Join(p.runtime.Staging, rootfs.RootName)
+		if p.pause, err = stage.StartPause(p.runtime.Exe, empty, spec.Pod.NetNS); err != nil {
+			return err
+		}
+		failpoint.Hit("shim.pause")
+	}
+	t.pause = p.pause
+	linux := spec.Container.OCI.Linux
+	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.PIDNamespace, Path: p.pause.Namespace()})
+	return nil
+}
+
+func (p *pod) run(ctx context.Context, x *exchange) (reply, error) {
+	t, err := p.start(ctx, x.Key, x.Task, &x.stdio)
+	x.stdio.Close()
+	if err != nil {
+		return reply{}, err
+	}
+	x.send(reply{Pid: t.container.Pid})
+	select {
+	case <-t.ended:
+	case <-ctx.Done():
+	}
+	err = p.remove(x.Key)
+	return reply{Exit: &t.exit}, err
+}
+
+func (p *pod) wait(ctx context.Context, x *exchange, t *task) reply {
+	for {
+		select {
+		case message := <-p.events:
+			x.send(reply{Event: message})
+		case <-t.ended:
+			return reply{Exit: &t.exit}
+		case <-ctx.Done():
+			return reply{}
+		}
+	}
+}
+
+// cancelPatience is how long a start may take to give up. What it started is killed, but
+// a system call of the shim's own cannot be interrupted.
+const cancelPatience = 5 * time.Second
+
+func (p *pod) remove(key string) error {
+	t := p.lookup(key)
+	if t == nil {
+		return nil
+	}
+	t.cancelStart(errors.New("the task was removed while it was starting"))
+	select {
+	case <-t.started:
+	case <-time.After(cancelPatience):
+		return fmt.Errorf("the start of task %q hangs in the kernel: look for a mount that does not answer", key)
+	}
+	if t.container == nil {
+		return nil
+	}
+	if err := t.kill(""); err != nil {
+		return err
+	}
+	<-t.ended
+	p.forget(key, t)
+	return nil
+}
+
+func (p *pod) forget(key string, t *task) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.tasks[key] == t {
+		delete(p.tasks, key)
+	}
+}
+
+func (p *pod) dnsStats() *discovery.Stats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.discovery == nil {
+		return nil
+	}
+	return new(p.discovery.Stats())
+}
+
+func (p *pod) quit() {
+	p.mu.Lock()
+	keys := slices.Collect(maps.Keys(p.tasks))
+	p.mu.Unlock()
+	for _, key := range keys {
+		_ = p.remove(key) // the driver removes the cgroup in any case
+	}
+	p.mu.Lock()
+	if p.pause != nil {
+		p.pause.Stop()
+	}
+	os.Exit(0)
+}

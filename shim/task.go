@@ -1,0 +1,153 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"log"
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"podns/shim/container"
+	"podns/shim/logs"
+	"podns/shim/stage"
+)
+
+// task is one start of a task.
+type task struct {
+	cancelStart context.CancelCauseFunc
+	started     chan struct{}        // closed once container is set, or the start has failed
+	container   *container.Container // nil if it has
+	pause       *stage.Pause         // nil unless it shares pids
+	streams     []*logs.Stream
+	held        *os.File // open for its sake: an interactive task's stdin, or its end of its terminal
+
+	reason atomic.Pointer[string] // given for killing it
+	ended  chan struct{}          // closed once exit is set and nothing else is left
+	exit   Exit
+}
+
+func (t *task) start(ctx context.Context, p *pod, key string, spec *Task, attached *container.Stdio) (err error) {
+	var c *container.Container
+	switch {
+	case attached != nil:
+		c, err = p.runtime.Start(ctx, key, &spec.Container, *attached)
+	case spec.Terminal:
+		c, err = t.startOnTerminal(ctx, p, key, spec)
+	default:
+		c, err = t.startOnPipes(ctx, p, key, spec)
+	}
+	if err != nil {
+		t.closeStdio()
+		return err
+	}
+	t.container = c
+	go func() {
+		t.reap()
+		p.trim.Reset(trimDelay)
+	}()
+	return nil
+}
+
+func (t *task) startOnPipes(ctx context.Context, p *pod, key string, spec *Task) (_ *container.Container, err error) {
+	var stdio container.Stdio
+	defer func() { stdio.Close() }()
+	if spec.OpenStdin {
+		if stdio.In, t.held, err = os.Pipe(); err != nil {
+			return nil, err
+		}
+	}
+	if stdio.Out, err = t.pipeTo(spec.Stdout, p.announce); err != nil {
+		return nil, err
+	}
+	if stdio.Err, err = t.pipeTo(spec.Stderr, p.announce); err != nil {
+		return nil, err
+	}
+	return p.runtime.Start(ctx, key, &spec.Container, stdio)
+}
+
+func (t *task) startOnTerminal(ctx context.Context, p *pod, key string, spec *Task) (*container.Container, error) {
+	terminal, err := newConsole()
+	if err != nil {
+		return nil, err
+	}
+	defer terminal.close()
+	c, err := p.runtime.Start(ctx, key, &spec.Container, container.Stdio{Console: terminal.far})
+	if err != nil {
+		return nil, err
+	}
+	var master *os.File
+	if master, t.held, err = terminal.open(); err == nil {
+		err = t.copy(spec.Stdout, master, p.announce)
+	}
+	if err != nil {
+		killErr := c.Kill()
+		_, waitErr := c.Wait()
+		return nil, errors.Join(err, killErr, waitErr)
+	}
+	return c, nil
+}
+
+func (t *task) pipeTo(spec logs.Spec, warn func(string)) (*os.File, error) {
+	source, sink, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	// So that /dev/stderr still opens after the task has changed user. Nobody
+	// outside the task can name the pipe.
+	return sink, errors.Join(sink.Chmod(0o622), t.copy(spec, source, warn))
+}
+
+func (t *task) copy(spec logs.Spec, source *os.File, warn func(string)) error {
+	stream, err := logs.Copy(spec, source, warn)
+	if err == nil {
+		t.streams = append(t.streams, stream)
+	}
+	return err
+}
+
+func (t *task) closeStdio() {
+	t.held.Close()
+	for _, stream := range t.streams {
+		stream.Finish()
+	}
+}
+
+func (t *task) reap() {
+	exit, err := t.container.Wait()
+	if err != nil {
+		log.Print(err) // the driver removes the cgroup again
+	}
+	t.exit.Exit = exit
+	if exit.Signal == int(unix.SIGKILL) {
+		if reason := t.reason.Load(); reason != nil {
+			t.exit.Reason = *reason
+		} else if t.pause != nil && t.pause.Dead() {
+			t.exit.Reason = "the pod's pause process died, which ends every task that shares its pids"
+		}
+	}
+	t.closeStdio()
+	close(t.ended)
+}
+
+func (t *task) kill(reason string) error {
+	select {
+	case <-t.ended: // its cgroup's path may be a later instance's by now
+		return nil
+	default:
+		t.reason.CompareAndSwap(nil, &reason)
+		return t.container.Kill()
+	}
+}
+
+func (t *task) exec(ctx context.Context, x *exchange) (reply, error) {
+	process, err := t.container.Exec(ctx, x.Args, x.stdio)
+	x.stdio.Close()
+	if err != nil {
+		return reply{}, err
+	}
+	x.send(reply{Pid: process.Pid})
+	context.AfterFunc(ctx, process.KillGroup)
+	return reply{Exit: &Exit{Exit: process.Wait()}}, nil
+}
