@@ -11,6 +11,7 @@ import (
 	"podns/cni/builtin"
 	"podns/driver"
 	"podns/shim"
+	"podns/shim/api"
 	"podns/shim/container"
 )
 
@@ -18,7 +19,7 @@ func main() {
 	switch {
 	case os.Getenv("_LIBCONTAINER_INITTYPE") != "":
 		container.Init()
-	case os.Args[0] == shim.Name:
+	case os.Args[0] == api.Name:
 		shim.Main()
 	case os.Getenv("CNI_COMMAND") != "":
 		builtin.Main()

@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"podns/internal/failpoint"
+	"podns/internal/final"
 )
 
 // Attach runs the chain on the pod's eth0, if it has one, and then adds the extra
@@ -63,7 +64,7 @@ func Attach(ctx context.Context, cfg Config, pod Pod, extra []Network) (err erro
 }
 
 // withUndo reports a failed undo by its text alone, so that it is the cause that
-// decides whether the error matches [ErrConfig].
+// decides whether the error is final.
 func withUndo(cause, undoErr error) error {
 	if undoErr == nil {
 		return cause
@@ -119,10 +120,10 @@ func nameInterfaces(networks []Network, taken []string) ([]Network, error) {
 			continue
 		}
 		if err := utils.ValidateInterfaceName(n.Interface); err != nil {
-			return nil, ConfigErrorf("network %q on %q: %w", n.Name, n.Interface, err)
+			return nil, final.Errorf("network %q on %q: %w", n.Name, n.Interface, err)
 		}
 		if slices.Contains(taken, n.Interface) {
-			return nil, ConfigErrorf("network %q: interface %q is taken: choose another name", n.Name, n.Interface)
+			return nil, final.Errorf("network %q: interface %q is taken: choose another name", n.Name, n.Interface)
 		}
 		taken = append(taken, n.Interface)
 	}

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/final"
 	"podns/internal/testenv"
 	"podns/netns"
 )
@@ -138,8 +139,8 @@ func TestFailureAtEachPositionIsUndone(t *testing.T) {
 			r.write(c.label+".ADD", "fail")
 			err := r.attach()
 			wantError(t, err, c.network, `plugin "probe": ADD: `+c.label+" was told to fail")
-			if errors.Is(err, ErrConfig) {
-				t.Error("a passing failure matches ErrConfig")
+			if final.Is(err) {
+				t.Error("a passing failure is final")
 			}
 			r.wantCalls(c.calls)
 			r.nothingLeft()
@@ -266,8 +267,8 @@ func TestBadRequestsRunNoPlugin(t *testing.T) {
 	} {
 		err := Attach(t.Context(), r.Config, r.Pod, extra)
 		wantError(t, err, want)
-		if !errors.Is(err, ErrConfig) {
-			t.Errorf("%v is not ErrConfig", err)
+		if !final.Is(err) {
+			t.Errorf("%v is not final", err)
 		}
 		r.wantCalls("")
 		r.nothingLeft()

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 
+	"podns/internal/final"
+
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 )
@@ -32,7 +34,7 @@ func readCatalog(cfg Config) (catalog, error) {
 	c := catalog{dir: cfg.ConfigDir}
 	entries, err := os.ReadDir(c.dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return c, ConfigErrorf("read cni.config_dir: %w", err)
+		return c, final.Errorf("read cni.config_dir: %w", err)
 	}
 	for _, entry := range entries {
 		extension := strings.ToLower(filepath.Ext(entry.Name()))
@@ -46,7 +48,7 @@ func readCatalog(cfg Config) (catalog, error) {
 			f.name, f.list, err = parse(data, cfg.Vars)
 		}
 		if err != nil {
-			f.err = ConfigErrorf("%s: %w", f.path, err)
+			f.err = final.Errorf("%s: %w", f.path, err)
 		}
 		c.files = append(c.files, f)
 	}
@@ -87,19 +89,19 @@ func (c catalog) find(name string) (*libcni.NetworkConfigList, error) {
 	}
 	switch len(found) {
 	case 0:
-		missing := ConfigErrorf(`no file in %s has this "name" (found: %s)`, c.dir, cmp.Or(strings.Join(others, ", "), "none"))
+		missing := final.Errorf(`no file in %s has this "name" (found: %s)`, c.dir, cmp.Or(strings.Join(others, ", "), "none"))
 		return nil, errors.Join(missing, errors.Join(nameless...))
 	case 1:
 		return found[0].list, found[0].err
 	default:
-		return nil, ConfigErrorf("both %s and %s define it: rename or remove one", found[0].path, found[1].path)
+		return nil, final.Errorf("both %s and %s define it: rename or remove one", found[0].path, found[1].path)
 	}
 }
 
 func findPlugin(name string, path []string) (string, error) {
 	program, err := invoke.FindInPath(name, path)
 	if err != nil {
-		return "", ConfigErrorf("plugin %q is not in %s: install it there, or change cni.path", name, strings.Join(path, ":"))
+		return "", final.Errorf("plugin %q is not in %s: install it there, or change cni.path", name, strings.Join(path, ":"))
 	}
 	return program, nil
 }
@@ -160,7 +162,7 @@ func checkVersions(list *libcni.NetworkConfigList, cfg Config) error {
 		if err != nil {
 			errs = append(errs, fmt.Errorf("plugin %q: VERSION: %w", name, err))
 		} else if versions := info.SupportedVersions(); !slices.Contains(versions, list.CNIVersion) {
-			errs = append(errs, ConfigErrorf(`plugin %q does not speak CNI %s: upgrade it, or set "cniVersion" to one of %s`,
+			errs = append(errs, final.Errorf(`plugin %q does not speak CNI %s: upgrade it, or set "cniVersion" to one of %s`,
 				name, list.CNIVersion, strings.Join(versions, ", ")))
 		}
 	}

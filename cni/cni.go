@@ -8,7 +8,6 @@ package cni
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"time"
 )
@@ -20,10 +19,6 @@ const Primary = "eth0"
 const DefaultTimeout = 30 * time.Second
 
 var (
-	// ErrConfig marks a failure that lasts until someone edits a file or a job.
-	// Any other may pass on a retry.
-	ErrConfig = errors.New("invalid network configuration")
-
 	// ErrAbandoned means that [Detach] gave up on plugins that kept failing. The
 	// record is gone and there is nothing to retry; the error is for the log.
 	ErrAbandoned = errors.New("gave up on releasing a network")
@@ -60,12 +55,3 @@ type Port struct {
 	PodPort  uint16     `json:"containerPort"`
 	Protocol string     `json:"protocol"` // tcp, udp or sctp
 }
-
-// ConfigErrorf formats an error that matches [ErrConfig] without repeating its text.
-func ConfigErrorf(format string, args ...any) error {
-	return configError{fmt.Errorf(format, args...)}
-}
-
-type configError struct{ error }
-
-func (e configError) Unwrap() []error { return []error{e.error, ErrConfig} }

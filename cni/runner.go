@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"podns/internal/final"
+
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 )
@@ -63,7 +65,7 @@ func (r *runner) ExecPlugin(ctx context.Context, program string, stdin []byte, e
 func classify(err *types.Error) error {
 	switch err.Code {
 	case types.ErrIncompatibleCNIVersion, types.ErrUnsupportedField, types.ErrDecodingFailure, types.ErrInvalidNetworkConfig:
-		return configError{err}
+		return final.Mark(err)
 	default:
 		return err
 	}

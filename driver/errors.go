@@ -1,27 +1,34 @@
 package driver
 
 import (
+	"errors"
+	"fmt"
 	"strings"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"podns/driver/proto"
+	"podns/internal/final"
 )
 
-// Nomad takes Unavailable and Canceled for a dead plugin, and gRPC would use the
-// latter for a context's error. So every error leaves through one of these.
+// refuse fails a call. Nomad takes Unavailable and Canceled for a dead plugin, and gRPC
+// would use the latter for a context's error, so every error leaves through here.
+func refuse(err error) error { return status.Error(codes.FailedPrecondition, eventText(err.Error())) }
 
-// final fails a call. For StartTask, it also skips the task's restart policy.
-func final(err error) error { return status.Error(codes.FailedPrecondition, eventText(err.Error())) }
-
-// recoverable fails StartTask in a way that lets the restart policy apply.
-func recoverable(err error) error {
-	s, detailErr := status.New(codes.FailedPrecondition, eventText(err.Error())).WithDetails(&proto.RecoverableError{Recoverable: true})
-	if detailErr != nil {
-		return final(err)
+// refuseStart fails StartTask. Unless the error is final, the task's restart policy applies.
+func refuseStart(err error) error {
+	if errors.Is(err, unix.ENOSPC) {
+		err = fmt.Errorf("%w: free some space in the plugin's data_dir or in /run", err)
+	} else if final.Is(err) {
+		return refuse(err)
 	}
-	return s.Err()
+	recoverable, detailErr := status.Convert(refuse(err)).WithDetails(&proto.RecoverableError{Recoverable: true})
+	if detailErr != nil {
+		return refuse(err)
+	}
+	return recoverable.Err()
 }
 
 // eventText fits a message for a task event, which every server stores. It may quote a

@@ -9,7 +9,8 @@ import (
 	"google.golang.org/grpc"
 
 	"podns/driver/proto"
-	"podns/shim"
+	"podns/sandbox/shimctl"
+	"podns/shim/api"
 )
 
 // ExecTask runs a script check or a template's change script.
@@ -26,7 +27,7 @@ func (d *driver) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*pro
 	}
 	var (
 		stdout, stderr tail
-		exit           shim.Exit
+		exit           api.Exit
 	)
 	session, err := t.Exec(ctx, req.GetCommand(), false)
 	if err == nil {
@@ -37,7 +38,7 @@ func (d *driver) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*pro
 		err = fmt.Errorf("the command was killed after %v: %w", timeout, ctx.Err())
 	}
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	return &proto.ExecTaskResponse{Stdout: stdout, Stderr: stderr, Result: exitResult(exit)}, nil
 }
@@ -62,7 +63,7 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 	}
 	setup := first.GetSetup()
 	if setup == nil {
-		return final(errors.New("the first frame of an exec must set it up"))
+		return refuse(errors.New("the first frame of an exec must set it up"))
 	}
 	t, err := d.task(setup.GetTaskId())
 	if err != nil {
@@ -93,7 +94,7 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 		output(func(data *proto.ExecData) *proto.ExecOutput { return &proto.ExecOutput{Stderr: data} }),
 	)
 	if err != nil {
-		return final(err)
+		return refuse(err)
 	}
 	return finish(stream, exitResult(exit))
 }
@@ -109,7 +110,7 @@ func finish(stream execStream, result *proto.ExitResult) error {
 }
 
 // feed passes on the user's frames. That the process no longer listens is no error.
-func feed(stream execStream, session *shim.Session) {
+func feed(stream execStream, session *shimctl.Session) {
 	for {
 		frame, err := stream.Recv()
 		if err != nil {

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"podns/driver/proto"
+	"podns/internal/privilege"
 	"podns/internal/version"
-	"podns/shim/stage"
 )
 
 // recheck is how often an unhealthy driver tries again. A healthy one stays so.
@@ -46,7 +46,7 @@ func (d *driver) attributes() map[string]*proto.Attribute {
 	all := map[string]*proto.Attribute{
 		"driver.podns.version": text(version.Version),
 		"driver.podns.cgroups": text("v1"),
-		"driver.podns.wall":    flag(stage.WallSupported()),
+		"driver.podns.wall":    flag(privilege.WallSupported()),
 	}
 	if cgroups.IsCgroup2UnifiedMode() {
 		all["driver.podns.cgroups"] = text("v2")

@@ -11,10 +11,10 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/proto"
-	"podns/shim"
+	"podns/shim/api"
 )
 
-func exitResult(exit shim.Exit) *proto.ExitResult {
+func exitResult(exit api.Exit) *proto.ExitResult {
 	return &proto.ExitResult{ExitCode: int32(exit.Code), Signal: int32(exit.Signal), OomKilled: exit.OOMKilled}
 }
 
@@ -25,7 +25,7 @@ func (d *driver) WaitTask(ctx context.Context, req *proto.TaskRequest) (*proto.W
 	}
 	select {
 	case <-ctx.Done():
-		return nil, final(ctx.Err())
+		return nil, refuse(ctx.Err())
 	case <-t.Ended():
 	}
 	exit, _ := t.Exit()
@@ -51,7 +51,7 @@ func (d *driver) StopTask(ctx context.Context, req *proto.StopTaskRequest) (*emp
 		}
 	}
 	if err := t.Stop(ctx, sig, req.GetTimeout().AsDuration()); err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	return &emptypb.Empty{}, nil
 }
@@ -62,14 +62,14 @@ func (d *driver) DestroyTask(_ context.Context, req *proto.DestroyTaskRequest) (
 		return &emptypb.Empty{}, nil
 	}
 	if _, ended := t.Exit(); !ended && !req.GetForce() {
-		return nil, final(errors.New("the task is still running: stop it first"))
+		return nil, refuse(errors.New("the task is still running: stop it first"))
 	}
 	d.tasksMu.Lock()
 	delete(d.tasks, req.GetTaskId())
 	d.tasksMu.Unlock()
 	if err := t.Destroy(); err != nil {
 		d.log.Warn("destroy task", "task", req.GetTaskId(), "error", err) // Nomad ignores it
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	return &emptypb.Empty{}, nil
 }
@@ -84,7 +84,7 @@ func (d *driver) SignalTask(_ context.Context, req *proto.SignalTaskRequest) (*e
 		err = t.Signal(sig)
 	}
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	return &emptypb.Empty{}, nil
 }

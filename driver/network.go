@@ -18,16 +18,16 @@ import (
 func (d *driver) CreateNetwork(_ context.Context, req *proto.CreateNetworkRequest) (*proto.CreateNetworkResponse, error) {
 	n, err := d.openNode()
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	if name := req.GetHostname(); name != "" {
 		if err := config.CheckHostname(name, config.MaxHostname); err != nil {
-			return nil, final(fmt.Errorf("network.hostname: %w", err))
+			return nil, refuse(fmt.Errorf("network.hostname: %w", err))
 		}
 	}
 	path, created, err := n.pods.CreateNetwork(req.GetAllocId(), req.GetHostname(), n.findAllocDir(req.GetAllocId()))
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	// After a failed CNI CHECK there is no path, and no spec makes Nomad keep the first.
 	response := &proto.CreateNetworkResponse{Created: created}
@@ -43,7 +43,7 @@ func (d *driver) DestroyNetwork(_ context.Context, req *proto.DestroyNetworkRequ
 		err = n.pods.DestroyNetwork(req.GetAllocId())
 	}
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	return &emptypb.Empty{}, nil
 }
@@ -76,7 +76,7 @@ func (n *node) learnAllocRoot(allocDir string) {
 	}
 	err := n.pods.LocateAllocDirs(root)
 	if err == nil {
-		err = state.Write(n.allocRootFile(), []byte(root), 0o600)
+		err = state.WriteFile(n.allocRootFile(), []byte(root), 0o600)
 	}
 	if err != nil {
 		n.log.Warn("note where allocations are; will try again", "error", err)

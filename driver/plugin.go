@@ -117,11 +117,11 @@ func (*driver) TaskConfigSchema(context.Context, *emptypb.Empty) (*proto.TaskCon
 func (d *driver) SetConfig(_ context.Context, req *proto.SetConfigRequest) (*emptypb.Empty, error) {
 	block := config.DefaultPlugin()
 	if err := schema.Unmarshal(req.GetMsgpackConfig(), &block); err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	resolved, err := block.Resolve()
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	d.topology.Store(req.GetAgent().GetDriver().GetTopology())
 	d.nodeMu.Lock()

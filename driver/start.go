@@ -18,6 +18,7 @@ import (
 	"podns/driver/schema"
 	"podns/driver/translate"
 	"podns/image"
+	"podns/internal/final"
 	"podns/internal/nofollow"
 	"podns/sandbox"
 )
@@ -40,24 +41,32 @@ type task struct {
 }
 
 func (d *driver) StartTask(ctx context.Context, req *proto.StartTaskRequest) (*proto.StartTaskResponse, error) {
-	nomad, began := req.GetTask(), time.Now()
+	response, err := d.start(ctx, req.GetTask())
+	if err != nil {
+		return nil, refuseStart(err)
+	}
+	return response, nil
+}
+
+func (d *driver) start(ctx context.Context, nomad *proto.TaskConfig) (*proto.StartTaskResponse, error) {
+	began := time.Now()
 	n, err := d.openNode()
 	if err != nil {
-		return nil, recoverable(err)
+		return nil, err
 	}
 	var keys config.Task
 	if err := schema.Unmarshal(nomad.GetMsgpackDriverConfig(), &keys); err != nil {
-		return nil, final(err)
+		return nil, final.Mark(err)
 	}
 	plan, err := translate.Task(n.config, nomad, &keys)
 	if err != nil {
-		return nil, final(err)
+		return nil, final.Mark(err)
 	}
 	n.learnAllocRoot(plan.Pod.AllocDir)
 
 	reserved, err := n.pods.Reserve(plan.Pod, nomad.GetName(), nomad.GetId())
 	if err != nil {
-		return nil, startError(err, sandbox.Final(err))
+		return nil, err
 	}
 	phases := []sandbox.Phase{{Name: "record", Took: time.Since(began)}}
 	emit := func(message string) { d.emit(nomad.GetAllocId(), nomad.GetName(), nomad.GetId(), message) }
@@ -73,7 +82,7 @@ func (d *driver) StartTask(ctx context.Context, req *proto.StartTaskRequest) (*p
 	t := &task{Task: reserved, state: taskState{AllocID: nomad.GetAllocId(), Name: nomad.GetName(), StopSignal: plan.StopSignal, CoreMHz: coreMHz(d.topology.Load(), nomad)}}
 	state, err := json.Marshal(t.state)
 	if err != nil {
-		return nil, final(errors.Join(err, reserved.Destroy()))
+		return nil, errors.Join(err, reserved.Destroy())
 	}
 	d.remember(nomad.GetId(), t)
 	return &proto.StartTaskResponse{
@@ -86,17 +95,19 @@ func (d *driver) StartTask(ctx context.Context, req *proto.StartTaskRequest) (*p
 	}, nil
 }
 
-// launch gets a reserved task's image and starts it. Its errors are ready for Nomad.
+// launch gets a reserved task's image and starts it.
 func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan, emit func(string)) (started sandbox.Started, err error) {
 	var phases []sandbox.Phase
 	if plan.Pull != nil {
 		began := time.Now()
 		im, err := n.images.acquire(ctx, t.Holder(), plan.Pull, emit)
-		if err != nil {
-			return started, startError(err, !image.Temporary(err))
+		if err != nil && !image.Temporary(err) {
+			return started, final.Mark(err)
+		} else if err != nil {
+			return started, err
 		}
 		if err := plan.UseImage(im); err != nil {
-			return started, final(err)
+			return started, final.Mark(err)
 		}
 		phases = append(phases, sandbox.Phase{Name: "image", Took: time.Since(began)})
 	}
@@ -105,20 +116,10 @@ func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan
 	}
 	makeExecutable(plan.Program)
 	if started, err = t.Start(ctx, &plan.Task); err != nil {
-		return started, startError(err, sandbox.Final(err))
+		return started, err
 	}
 	started.Phases = append(phases, started.Phases...)
 	return started, nil
-}
-
-func startError(err error, futile bool) error {
-	if errors.Is(err, unix.ENOSPC) {
-		return recoverable(fmt.Errorf("%w: free some space in the plugin's data_dir or in /run", err))
-	}
-	if futile {
-		return final(err)
-	}
-	return recoverable(err)
 }
 
 // makeExecutable does what the exec driver does for a command that came as an
@@ -157,15 +158,15 @@ func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (
 	handle := req.GetHandle()
 	state, err := decodeHandle(handle)
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	n, err := d.openNode()
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	found, err := n.pods.Recover(state.AllocID, state.Name, handle.GetConfig().GetId())
 	if err != nil {
-		return nil, final(err)
+		return nil, refuse(err)
 	}
 	state.CoreMHz = cmp.Or(coreMHz(d.topology.Load(), nil), state.CoreMHz) // the agent's settings may have changed
 	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: state})
@@ -200,5 +201,5 @@ func (d *driver) task(id string) (*task, error) {
 	if t := d.tasks[id]; t != nil {
 		return t, nil
 	}
-	return nil, final(fmt.Errorf("task %q is not known", id))
+	return nil, refuse(fmt.Errorf("task %q is not known", id))
 }

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"podns/internal/image/layer"
+	"podns/image/layer"
 )
 
 func TestForgedLayerIsNotPlanted(t *testing.T) {

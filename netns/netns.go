@@ -171,3 +171,18 @@ func Inode(path string) (uint64, error) {
 	}
 	return file.Ino, nil
 }
+
+// Stage cuts the calling thread's new mount namespace off from the host, and gives it a small
+// tmpfs at dir to build in.
+func Stage(dir string) error {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return fmt.Errorf("detach from the host's mounts: %w", err)
+	}
+	if err := unix.Mount("tmpfs", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=4m"); err != nil {
+		return fmt.Errorf("mount tmpfs on %q: %w", dir, err)
+	}
+	return nil
+}
+
+// PathOf is where another process can open a namespace that this one has open.
+func PathOf(file *os.File) string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), file.Fd()) }

@@ -14,11 +14,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/cni"
+	"podns/internal/cgroup"
 	"podns/internal/rmtree"
 	"podns/netns"
-	"podns/shim"
-	"podns/shim/container"
-	"podns/shim/rootfs"
+	"podns/sandbox/shimctl"
+	"podns/shim/api"
 )
 
 // Debug is a throwaway task that an operator's process, not the pod's manager, runs in a pod.
@@ -33,7 +33,7 @@ type Debug struct {
 
 // DebugSpec describes a debug task. It runs as root, and has the pod's /alloc.
 type DebugSpec struct {
-	Root      rootfs.Spec
+	Root      api.Root
 	Args, Env []string
 	Terminal  bool
 	// Task is the one whose pid namespace to join. Without it, that is the pod's if
@@ -84,7 +84,7 @@ func (d *Debug) key() string { return "debug" + filepath.Ext(d.name) }
 func (d *Debug) cgroup() string { return "/podns-" + d.key() }
 
 // Run starts the task, which is killed if ctx ends or this process does.
-func (d *Debug) Run(ctx context.Context, debug DebugSpec) (*shim.Session, error) {
+func (d *Debug) Run(ctx context.Context, debug DebugSpec) (*shimctl.Session, error) {
 	p := d.pod
 	p.record.Settings.Trace = true // in this view alone: the pod's tasks keep their walls
 	spec, interfaces, err := d.taskSpec(debug)
@@ -119,7 +119,7 @@ func (d *Debug) taskSpec(debug DebugSpec) (spec *TaskSpec, interfaces []cni.Inte
 		Cgroup:   d.cgroup(),
 		Net:      OnHost,
 		Mounts: []specs.Mount{
-			{Type: "bind", Source: filepath.Join(p.record.AllocDir, "alloc"), Destination: "/alloc", Options: []string{"rbind", rootfs.ProtectOption + "logs"}},
+			{Type: "bind", Source: filepath.Join(p.record.AllocDir, "alloc"), Destination: "/alloc", Options: []string{"rbind", api.ProtectOption + "logs"}},
 		},
 	}
 	if spec.ReadonlyRoot {
@@ -165,9 +165,9 @@ func (d *Debug) Close() error {
 	defer d.lock.Close()
 	// Without an answer from the shim, the cgroup is still the sure way to its processes.
 	_ = d.pod.shim.Remove(d.key())
-	cgroup, err := container.OpenCgroup(d.cgroup())
+	group, err := cgroup.Open(d.cgroup())
 	if err == nil {
-		err = cgroup.Remove()
+		err = group.Remove()
 	}
 	if err == nil {
 		err = d.pod.m.Release(d.Holder())

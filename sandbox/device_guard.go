@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
+	"podns/internal/paths"
+
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
-
-	"podns/shim/rootfs"
 )
 
 // ErrForgeable is the error for a device node that may not be the operator's.
@@ -28,7 +28,7 @@ type DeviceGuard struct {
 // CheckDevicePath is as much of a [DeviceGuard] as can be judged away from the node.
 // The path must be free of symbolic links.
 func CheckDevicePath(path string) error {
-	if !rootfs.Covers([]string{"/dev"}, path) || rootfs.Covers([]string{"/dev/shm"}, path) {
+	if !paths.Covers([]string{"/dev"}, path) || paths.Covers([]string{"/dev/shm"}, path) {
 		return fmt.Errorf("%w, as %s is not among the host's devices: name a node in /dev, or a link to one", ErrForgeable, path)
 	}
 	return nil
@@ -58,7 +58,7 @@ func (g *DeviceGuard) check(path string, node specs.LinuxDevice, fileSystem uint
 	if dev.Dev != fileSystem {
 		return fmt.Errorf("%w, as %s is not on the file system of /dev: name a node that is", ErrForgeable, dir)
 	}
-	if slices.ContainsFunc(g.Writable, func(granted string) bool { return granted != "/dev" && rootfs.Covers([]string{granted}, dir) }) {
+	if slices.ContainsFunc(g.Writable, func(granted string) bool { return granted != "/dev" && paths.Covers([]string{granted}, dir) }) {
 		return fmt.Errorf("%w, as jobs may write %s: in the plugin's host_paths, replace that directory with its nodes", ErrForgeable, dir)
 	}
 	return nil

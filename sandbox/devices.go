@@ -14,8 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
+	"podns/internal/final"
 	"podns/internal/nofollow"
-	"podns/shim/rootfs"
+	"podns/shim/api"
 )
 
 // addDevices gives a task its devices: a node and a cgroup rule for each.
@@ -27,7 +28,7 @@ func addDevices(spec *specs.Spec, task *TaskSpec, cdiDirs []string) error {
 	}
 	for _, device := range task.Devices {
 		if err := addDevice(spec, device); err != nil {
-			return invalidf("device %q: %w", device.HostPath, err)
+			return final.Errorf("device %q: %w", device.HostPath, err)
 		}
 	}
 	if len(task.CDIDevices) == 0 {
@@ -104,7 +105,7 @@ func addCDIDevices(spec *specs.Spec, names, dirs []string) error {
 	}
 	before := slices.Clone(spec.Mounts)
 	if _, err := cache.InjectDevices(spec, names...); err != nil {
-		return invalidf("give the task its GPUs: %w: describe them in %s, for example with \"nvidia-ctk cdi generate --device-name-strategy=uuid\"",
+		return final.Errorf("give the task its GPUs: %w: describe them in %s, for example with \"nvidia-ctk cdi generate --device-name-strategy=uuid\"",
 			errors.Join(err, cache.Refresh()), strings.Join(dirs, " or "))
 	}
 	return resolveAdded(spec, before)
@@ -114,7 +115,7 @@ func addCDIDevices(spec *specs.Spec, names, dirs []string) error {
 func resolveAdded(spec *specs.Spec, before []specs.Mount) (err error) {
 	for i, m := range spec.Mounts {
 		known := slices.ContainsFunc(before, func(b specs.Mount) bool { return b.Source == m.Source })
-		if !known && rootfs.IsBind(m) {
+		if !known && api.IsBind(m) {
 			if spec.Mounts[i].Source, err = filepath.EvalSymlinks(m.Source); errors.Is(err, os.ErrNotExist) {
 				return fmt.Errorf("%w: regenerate the node's CDI spec", err)
 			} else if err != nil {

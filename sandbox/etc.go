@@ -11,9 +11,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"podns/cni"
+	"podns/internal/final"
+	"podns/internal/resolvconf"
 	"podns/netns"
-	"podns/shim"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 const loopbackHosts = `127.0.0.1	localhost
@@ -25,7 +26,7 @@ ff02::2	ip6-allrouters
 `
 
 // addEtc gives a task its /etc/hostname, /etc/hosts and /etc/resolv.conf.
-func (p *pod) addEtc(task *shim.Task, spec *TaskSpec, hostname string, addrs []netip.Addr) error {
+func (p *pod) addEtc(task *api.Task, spec *TaskSpec, hostname string, addrs []netip.Addr) error {
 	hosts, err := p.hosts(spec, hostname, addrs)
 	if err != nil {
 		return err
@@ -37,9 +38,9 @@ func (p *pod) addEtc(task *shim.Task, spec *TaskSpec, hostname string, addrs []n
 		task.DNS = &spec.DNS
 		return nil
 	}
-	conf, err := discovery.PlainResolvConf(spec.DNS, spec.Net == OnHost)
+	conf, err := resolvconf.Plain(spec.DNS, spec.Net == OnHost)
 	if err != nil {
-		return invalid{err}
+		return final.Mark(err)
 	}
 	root.Files["/etc/resolv.conf"] = string(conf)
 	return nil
@@ -61,7 +62,7 @@ func (p *pod) hosts(task *TaskSpec, hostname string, addrs []netip.Addr) (string
 		if host.Address == HostGateway {
 			var err error
 			if host.Address, err = p.gateway(task); err != nil {
-				return "", invalidf("extra_hosts %s:%s: %w: give an address", host.Name, HostGateway, err)
+				return "", final.Errorf("extra_hosts %s:%s: %w: give an address", host.Name, HostGateway, err)
 			}
 		}
 		fmt.Fprintf(&file, "%s\t%s\n", host.Address, host.Name)

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"podns/cni"
-	"podns/shim/container"
+	"podns/internal/cgroup"
 )
 
 // CatalogPath is where shims reach the driver's catalog. They keep the path, so it
@@ -121,9 +121,9 @@ func (t *Task) pids() ([]int, error) {
 	if t.record.Cgroup == "" {
 		return nil, nil
 	}
-	cgroup, err := container.OpenCgroup(t.record.Cgroup)
+	group, err := cgroup.Open(t.record.Cgroup)
 	if err != nil {
 		return nil, err
 	}
-	return cgroup.Pids()
+	return group.Pids()
 }

@@ -19,9 +19,9 @@ import (
 
 	"podns/cni"
 	"podns/cni/builtin"
+	"podns/internal/final"
 	"podns/sandbox/seccomp"
-	"podns/shim/discovery"
-	"podns/shim/rootfs"
+	"podns/shim/api"
 )
 
 // Options configure a [Manager].
@@ -80,8 +80,8 @@ type Manager struct {
 // collects them from then on.
 func Open(opts Options) (_ *Manager, err error) {
 	m := &Manager{Options: opts, network: builtin.New(opts.Network), pods: map[string]*pod{}, discarded: make(chan struct{}, 1)}
-	m.dns.seen = map[string]discovery.Stats{}
-	for _, dir := range []string{filepath.Join(m.Data, "pods"), m.trash(), filepath.Join(m.staging(), rootfs.RootName)} {
+	m.dns.seen = map[string]api.DNSStats{}
+	for _, dir := range []string{filepath.Join(m.Data, "pods"), m.trash(), filepath.Join(m.staging(), api.RootName)} {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, fmt.Errorf("create state directory: %w", err)
 		}
@@ -155,7 +155,7 @@ func lockDir(dir string) (*os.File, error) {
 // lock returns a pod's entry, locked and loaded. It has no record if there is no such pod.
 func (m *Manager) lock(id string) (*pod, error) {
 	if !isPlain(id) {
-		return nil, invalidf("%q is not an allocation id", id)
+		return nil, final.Errorf("%q is not an allocation id", id)
 	}
 	for {
 		m.mu.Lock()

@@ -14,6 +14,7 @@ import (
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/netns"
 )
 
@@ -125,7 +126,7 @@ func writeSysctls(values map[string]string) error {
 			err = errors.Join(err, file.Close())
 		}
 		if err != nil {
-			return invalidf("podns_sysctl %s=%s: %w: check that the name exists in a network namespace, and the value's range", key, values[key], err)
+			return final.Errorf("podns_sysctl %s=%s: %w: check that the name exists in a network namespace, and the value's range", key, values[key], err)
 		}
 	}
 	return nil
@@ -152,7 +153,7 @@ func (p *pod) checkPorts(t *Task, ports []cni.Port) error {
 	for _, other := range p.tasks {
 		for _, port := range ports {
 			if other != t && slices.ContainsFunc(other.record.Ports, func(taken cni.Port) bool { return taken.PodPort == port.PodPort }) {
-				return invalidf("tasks %q and %q both publish port %d of the pod's network, which they share: give one another \"to\" port, or move it to its own group",
+				return final.Errorf("tasks %q and %q both publish port %d of the pod's network, which they share: give one another \"to\" port, or move it to its own group",
 					other.record.Name, t.record.Name, port.PodPort)
 			}
 		}

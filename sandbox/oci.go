@@ -27,7 +27,7 @@ var (
 	readonlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
 )
 
-// ociSpec describes a task to libcontainer, as far as [container.Spec] asks.
+// ociSpec describes a task to libcontainer, as far as [api.Container] asks.
 func ociSpec(task *TaskSpec, settings *Settings, pl placement) *specs.Spec {
 	resources := task.Resources
 	resources.Devices = []specs.LinuxDeviceCgroup{{Allow: task.Privileged, Access: "rwm"}}

@@ -11,7 +11,7 @@ import (
 
 	"podns/internal/failpoint"
 	"podns/netns"
-	"podns/shim"
+	"podns/sandbox/shimctl"
 )
 
 // pod is a manager's entry for an allocation.
@@ -29,7 +29,7 @@ type pod struct {
 	m *Manager
 	podDirs
 	id   string
-	shim shim.Client
+	shim shimctl.Client
 
 	// mu serialises all changes to the pod. It is not held while a task's image is
 	// pulled or its container starts, so the tasks of a pod start side by side.
@@ -46,7 +46,7 @@ type pod struct {
 
 func newPod(m *Manager, id string) *pod {
 	dirs := m.pod(id)
-	return &pod{m: m, podDirs: dirs, id: id, shim: shim.Client{Dir: dirs.run}, tasks: map[string]*Task{}, lost: map[string]string{}}
+	return &pod{m: m, podDirs: dirs, id: id, shim: shimctl.Client{Dir: dirs.run}, tasks: map[string]*Task{}, lost: map[string]string{}}
 }
 
 func (p *pod) unlock() {
@@ -144,7 +144,7 @@ func (p *pod) rehomeShim() {
 	if err == nil {
 		err = joinShimCgroup(pid)
 	}
-	if err != nil && !errors.Is(err, shim.ErrGone) {
+	if err != nil && !errors.Is(err, shimctl.ErrGone) {
 		p.m.Log.Warn("move the shim out of the agent's cgroup", "pod", p.id, "error", err)
 	}
 }

@@ -11,11 +11,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/cni"
-	"podns/shim/container"
-	"podns/shim/discovery"
-	"podns/shim/logs"
-	"podns/shim/rootfs"
-	"podns/shim/stage"
+	"podns/internal/final"
+	"podns/internal/privilege"
+	"podns/internal/resolvconf"
+	"podns/shim/api"
 )
 
 // PodSpec is what each task says about the pod that it belongs to.
@@ -62,15 +61,15 @@ func (s Share) String() string {
 
 // Settings are fixed by a pod's first task.
 type Settings struct {
-	Share     Share                `json:"share"`
-	Hostname  string               `json:"hostname,omitempty"`
-	Trace     bool                 `json:"trace,omitempty"`
-	Networks  []Network            `json:"networks,omitempty"`
-	Sysctl    map[string]string    `json:"sysctl,omitempty"`
-	ShmSize   int64                `json:"shm_size"`
-	DNS       bool                 `json:"dns"`
-	Upstreams []discovery.Upstream `json:"upstreams,omitempty"`
-	Catalog   []string             `json:"catalog,omitempty"`
+	Share     Share             `json:"share"`
+	Hostname  string            `json:"hostname,omitempty"`
+	Trace     bool              `json:"trace,omitempty"`
+	Networks  []Network         `json:"networks,omitempty"`
+	Sysctl    map[string]string `json:"sysctl,omitempty"`
+	ShmSize   int64             `json:"shm_size"`
+	DNS       bool              `json:"dns"`
+	Upstreams []api.Upstream    `json:"upstreams,omitempty"`
+	Catalog   []string          `json:"catalog,omitempty"`
 	// Stated lists the keys that the job gave. The rest are the node's defaults,
 	// which may change under a running pod without making its tasks disagree.
 	Stated []string `json:"stated,omitempty"`
@@ -104,7 +103,7 @@ func (s Settings) Values() map[string]string {
 }
 
 // joinSorted gives a list one spelling, whatever its order and letter case.
-func joinSorted[T Network | discovery.Upstream | string](items []T) string {
+func joinSorted[T Network | api.Upstream | string](items []T) string {
 	var texts []string
 	for _, item := range items {
 		texts = append(texts, strings.ToLower(fmt.Sprint(item)))
@@ -118,7 +117,7 @@ func (s Settings) Agree(first string, task Settings) (err error) {
 	fixed, wanted := s.Values(), task.Values()
 	for _, key := range slices.Sorted(maps.Keys(fixed)) {
 		if fixed[key] != wanted[key] && (slices.Contains(s.Stated, key) || slices.Contains(task.Stated, key)) {
-			err = errors.Join(err, invalidf("tasks disagree on %s: task %q started the pod with %q, and this task has %q: set it once, in the group's meta",
+			err = errors.Join(err, final.Errorf("tasks disagree on %s: task %q started the pod with %q, and this task has %q: set it once, in the group's meta",
 				key, first, fixed[key], wanted[key]))
 		}
 	}
@@ -137,7 +136,7 @@ const (
 
 // TaskSpec describes a task. Whether it may have all this is the caller's concern.
 type TaskSpec struct {
-	Root         rootfs.Spec // an image's Scratch and the files of /etc are filled in here
+	Root         api.Root // an image's Scratch and the files of /etc are filled in here
 	ReadonlyRoot bool
 	Mounts       []specs.Mount // sources of bind mounts must be free of symbolic links
 	Devices      []Device
@@ -146,16 +145,16 @@ type TaskSpec struct {
 	NoShm        bool
 
 	Args, Env []string
-	Search    []string // see [container.Spec]
+	Search    []string // see [api.Container]
 	WorkDir   string
-	User      container.User
+	User      api.User
 	Init      bool
 	Terminal  bool
 	OpenStdin bool
 
 	Security
 	Cgroup      string
-	Cpuset      container.Cpuset
+	Cpuset      api.Cpuset
 	Resources   specs.LinuxResources
 	Rlimits     []specs.POSIXRlimit
 	OOMScoreAdj int
@@ -165,10 +164,10 @@ type TaskSpec struct {
 	Hostname   string // with a Private UTS
 	Sysctl     map[string]string
 	ExtraHosts []Host
-	DNS        discovery.TaskDNS
+	DNS        resolvconf.Task
 	Ports      []cni.Port // to publish, where the pod makes its own network
 
-	Stdout, Stderr logs.Spec
+	Stdout, Stderr api.Log
 	Image          string            // for display, as are
 	Labels         map[string]string // these
 }
@@ -209,12 +208,12 @@ func (s Settings) Admit(task *TaskSpec) error {
 		return nil
 	}
 	const remedy = `set pid_mode = "private" in the task, or podns_trace = "true" in the group's meta`
-	if !stage.WallSupported() {
-		return invalidf("tasks that share pids need the wall, and this kernel lacks Landlock ABI 2: boot Linux 5.19 or later with landlock among its security modules, or %s", remedy)
+	if !privilege.WallSupported() {
+		return final.Errorf("tasks that share pids need the wall, and this kernel lacks Landlock ABI 2: boot Linux 5.19 or later with landlock among its security modules, or %s", remedy)
 	}
 	for _, capability := range []string{"CAP_SYS_ADMIN", "CAP_PERFMON"} {
 		if slices.Contains(task.Capabilities, capability) {
-			return invalidf("a task that is privileged or has %s could read through the wall between tasks that share pids: %s", capability, remedy)
+			return final.Errorf("a task that is privileged or has %s could read through the wall between tasks that share pids: %s", capability, remedy)
 		}
 	}
 	return nil

@@ -13,10 +13,11 @@ import (
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/cgroup"
 	"podns/internal/failpoint"
 	"podns/internal/state"
-	"podns/shim"
-	"podns/shim/container"
+	"podns/sandbox/shimctl"
+	"podns/shim/api"
 )
 
 // Task is one start of a task: reserved, then running, then ended, then destroyed.
@@ -40,7 +41,7 @@ type Task struct {
 
 // Exit is how and when a task ended.
 type Exit struct {
-	shim.Exit
+	api.Exit
 	At time.Time
 }
 
@@ -71,7 +72,7 @@ func (t *Task) watch() {
 }
 
 // await gives up only when the manager is closed.
-func (t *Task) await() (shim.Exit, bool) {
+func (t *Task) await() (api.Exit, bool) {
 	m := t.pod.m
 	for pause := time.Millisecond; m.ctx.Err() == nil; pause = min(2*pause, time.Second) {
 		exit, err := t.pod.shim.Wait(m.ctx, t.key, t.event)
@@ -79,17 +80,17 @@ func (t *Task) await() (shim.Exit, bool) {
 			return exit, true
 		}
 		// Any other error says nothing about the task.
-		if refusal, _ := errors.AsType[*shim.Error](err); errors.Is(err, shim.ErrGone) || refusal != nil && refusal.NoTask {
+		if errors.Is(err, shimctl.ErrGone) || errors.Is(err, api.ErrNoTask) {
 			// Without a parent, nobody reads its output or would learn how it ends.
 			if err := t.removeCgroup(); err != nil {
 				m.Log.Warn("end a task whose shim died", "task", t.id, "error", err)
 			}
-			killed := container.Exit{Code: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL)}
-			return shim.Exit{Exit: killed, Reason: "the pod's shim died or was killed for not answering, which ends its tasks"}, true
+			const reason = "the pod's shim died or was killed for not answering, which ends its tasks"
+			return api.Exit{Code: 128 + int(unix.SIGKILL), Signal: int(unix.SIGKILL), Reason: reason}, true
 		}
 		time.Sleep(pause)
 	}
-	return shim.Exit{}, false
+	return api.Exit{}, false
 }
 
 // Ended is closed once the task has.
@@ -159,7 +160,7 @@ func (t *Task) kill(reason string) error {
 }
 
 // Exec starts a command in the task. It is killed if ctx ends.
-func (t *Task) Exec(ctx context.Context, args []string, tty bool) (*shim.Session, error) {
+func (t *Task) Exec(ctx context.Context, args []string, tty bool) (*shimctl.Session, error) {
 	if err := t.checkRunning(); err != nil {
 		return nil, err
 	}
@@ -171,11 +172,11 @@ func (t *Task) Stats() (*cgroups.Stats, error) {
 	if err := t.checkRunning(); err != nil {
 		return nil, err
 	}
-	cgroup, err := container.OpenCgroup(t.record.Cgroup)
+	group, err := cgroup.Open(t.record.Cgroup)
 	if err != nil {
 		return nil, err
 	}
-	return cgroup.Stats()
+	return group.Stats()
 }
 
 // Abandoned reports whether the task is gone and so is its allocation, whose owner
@@ -225,7 +226,7 @@ func (p *pod) removeTask(t *Task, reason string) error {
 			return err
 		}
 	}
-	if err := errors.Join(t.removeCgroup(), os.RemoveAll(filepath.Join(p.run, shim.StateDirName, t.key))); err != nil {
+	if err := errors.Join(t.removeCgroup(), os.RemoveAll(filepath.Join(p.run, api.StateDirName, t.key))); err != nil {
 		return err
 	}
 	failpoint.Hit("task.ended")
@@ -274,9 +275,9 @@ func (t *Task) removeCgroup() error {
 	if t.record.Cgroup == "" {
 		return nil
 	}
-	cgroup, err := container.OpenCgroup(t.record.Cgroup)
+	group, err := cgroup.Open(t.record.Cgroup)
 	if err != nil {
 		return err
 	}
-	return cgroup.Remove()
+	return group.Remove()
 }

@@ -12,11 +12,9 @@ import (
 
 	"podns/cni"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/internal/state"
-	"podns/shim"
-	"podns/shim/container"
-	"podns/shim/discovery"
-	"podns/shim/rootfs"
+	"podns/shim/api"
 )
 
 // Reserve records a task, and its pod if it is the first, and ends any earlier
@@ -112,7 +110,7 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 
 var errRemoved = errors.New("the pod was removed while the task was starting")
 
-func (t *Task) prepare(ctx context.Context, spec *TaskSpec, watch *stopwatch) (*shim.Task, []cni.Interface, error) {
+func (t *Task) prepare(ctx context.Context, spec *TaskSpec, watch *stopwatch) (*api.Task, []cni.Interface, error) {
 	p := t.pod
 	p.mu.Lock()
 	defer p.unlock()
@@ -174,30 +172,30 @@ func (t *Task) connect(ctx context.Context, spec *TaskSpec) ([]cni.Interface, er
 }
 
 // describe turns a task's spec into the shim's terms.
-func (p *pod) describe(key string, spec *TaskSpec, interfaces []cni.Interface) (*shim.Task, error) {
+func (p *pod) describe(key string, spec *TaskSpec, interfaces []cni.Interface) (*api.Task, error) {
 	settings := p.record.Settings
 	pl, err := p.place(spec)
 	if err != nil {
 		return nil, err
 	}
-	task := &shim.Task{
-		Container: container.Spec{
+	task := &api.Task{
+		Container: api.Container{
 			OCI: ociSpec(spec, settings, pl), Root: spec.Root, User: spec.User, Cpuset: spec.Cpuset, Search: spec.Search,
 			Wall: settings.walls(spec),
 			Init: spec.Init && !settings.SharesPIDs(spec), // where the pause is the init
 		},
 		SharePID: settings.SharesPIDs(spec), Terminal: spec.Terminal, OpenStdin: spec.OpenStdin,
 		Stdout: spec.Stdout, Stderr: spec.Stderr,
-		Pod: p.discoveryConfig(),
+		Discovery: p.discoveryConfig(),
 	}
 	c := &task.Container
-	c.OCI.Process.Env = container.WithDefault(slices.Concat(spec.Env, addressEnv(interfaces)), "HOSTNAME", pl.hostname)
+	c.OCI.Process.Env = api.WithDefault(slices.Concat(spec.Env, addressEnv(interfaces)), "HOSTNAME", pl.hostname)
 	if image := c.Root.Image; image != nil {
 		image.Scratch = p.scratch(key)
 	}
 	if !spec.NoSeccomp {
 		if c.Filter, err = p.m.filters.Compile(spec.SeccompProfile, spec.Capabilities); err != nil {
-			return nil, invalid{err}
+			return nil, final.Mark(err)
 		}
 	}
 	if err := addDevices(c.OCI, spec, p.m.CDIDirs); err != nil {
@@ -205,16 +203,16 @@ func (p *pod) describe(key string, spec *TaskSpec, interfaces []cni.Interface) (
 	}
 	// A device's hooks are programs of the host, so they need its mounts.
 	if c.OCI.Hooks == nil {
-		if c.Root.Template, err = rootfs.Template(p.m.staging()); err != nil {
+		if c.Root.Template, err = template(p.m.staging()); err != nil {
 			return nil, err
 		}
 	}
 	return task, p.addEtc(task, spec, pl.hostname, primaryAddrs(interfaces))
 }
 
-func (p *pod) discoveryConfig() discovery.PodConfig {
+func (p *pod) discoveryConfig() api.Discovery {
 	r := p.record
-	config := discovery.PodConfig{
+	config := api.Discovery{
 		Namespace: r.Namespace, Lookups: r.Lookups, Domain: p.m.Domain, CatalogSocket: p.m.CatalogSocket,
 		Catalog: r.Settings.Catalog, AllocDir: filepath.Join(r.AllocDir, "alloc"),
 	}

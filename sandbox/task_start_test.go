@@ -15,10 +15,10 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/final"
 	"podns/internal/testenv"
 	"podns/sandbox"
-	"podns/shim/container"
-	"podns/shim/rootfs"
+	"podns/shim/api"
 )
 
 // bed is a manager with no Nomad above it, whose shims run the built binary.
@@ -53,9 +53,9 @@ func (b *bed) reserve(pod, name string, edit func(*sandbox.PodSpec, *sandbox.Tas
 		Settings: sandbox.Settings{Share: sandbox.Share{PID: true, IPC: true, UTS: true}, ShmSize: 1 << 20, DNS: true},
 	}
 	spec := &sandbox.TaskSpec{
-		Root:         rootfs.Spec{Host: &rootfs.Host{Paths: []string{"/bin", "/lib", "/lib64", "/usr"}}},
+		Root:         api.Root{Host: &api.HostRoot{Paths: []string{"/bin", "/lib", "/lib64", "/usr"}}},
 		ReadonlyRoot: true,
-		Args:         []string{"sleep", "1000"}, Env: []string{"PATH=/bin"}, User: container.User{Name: "65534:65534"},
+		Args:         []string{"sleep", "1000"}, Env: []string{"PATH=/bin"}, User: api.User{Name: "65534:65534"},
 		Security: sandbox.Security{Capabilities: sandbox.DefaultCapabilities(), NoNewPrivileges: true},
 		Cgroup:   "/bed/" + pod + "." + name, Net: sandbox.OnHost,
 	}
@@ -136,7 +136,7 @@ func TestCommandThatCannotRunIsExplainedAndFinal(t *testing.T) {
 		_, _, err := b.start("pod", "task", func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) {
 			spec.Args, spec.Root.Host.Paths = []string{command}, append(spec.Root.Host.Paths, dir)
 		})
-		if err == nil || !strings.Contains(err.Error(), want) || !sandbox.Final(err) {
+		if err == nil || !strings.Contains(err.Error(), want) || !final.Is(err) {
 			t.Errorf("%s: got %v, want a final error with %q", command, err, want)
 		}
 	}

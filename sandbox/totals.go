@@ -3,32 +3,32 @@ package sandbox
 import (
 	"sync"
 
-	"podns/shim"
-	"podns/shim/discovery"
+	"podns/sandbox/shimctl"
+	"podns/shim/api"
 )
 
 // Totals are a manager's figures for an operator's graphs.
 type Totals struct {
 	Pods, Tasks int
-	DNS         discovery.Stats // never decreases while the manager lives
+	DNS         api.DNSStats // never decreases while the manager lives
 }
 
 // dnsTally adds up the counts of shims that come and go.
 type dnsTally struct {
-	mu    sync.Mutex                 // guards both
-	seen  map[string]discovery.Stats // what each pod's shim last said
-	total discovery.Stats
+	mu    sync.Mutex              // guards both
+	seen  map[string]api.DNSStats // what each pod's shim last said
+	total api.DNSStats
 }
 
 // update adds what a pod has counted since it was last asked. The caller holds mu.
-func (t *dnsTally) update(id string, client shim.Client) {
+func (t *dnsTally) update(id string, client shimctl.Client) {
 	now, err := client.DNSStats()
 	if err != nil {
 		return
 	}
 	last := t.seen[id]
 	if now.Answered < last.Answered || now.Forwarded < last.Forwarded || now.Failed < last.Failed { // a new shim
-		last = discovery.Stats{}
+		last = api.DNSStats{}
 	}
 	t.total.Answered += now.Answered - last.Answered
 	t.total.Forwarded += now.Forwarded - last.Forwarded
@@ -48,7 +48,7 @@ func (m *Manager) Totals() (totals Totals) {
 		dirs := m.pod(id)
 		keys, _ := dirs.taskKeys()
 		totals.Tasks += len(keys)
-		m.dns.update(id, shim.Client{Dir: dirs.run})
+		m.dns.update(id, shimctl.Client{Dir: dirs.run})
 		live[id] = true
 	}
 	for id := range m.dns.seen {

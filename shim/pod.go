@@ -15,9 +15,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/internal/failpoint"
+	"podns/internal/final"
+	"podns/shim/api"
 	"podns/shim/container"
 	"podns/shim/discovery"
-	"podns/shim/rootfs"
 	"podns/shim/stage"
 )
 
@@ -67,14 +68,14 @@ func (p *pod) task(key string) (*task, error) {
 		<-t.started
 	}
 	if t == nil || t.container == nil {
-		return nil, &Error{Message: fmt.Sprintf("task %q is not running", key), NoTask: true}
+		return nil, fmt.Errorf("task %q %w", key, api.ErrNoTask)
 	}
 	return t, nil
 }
 
 // start starts a task with the given stdio, or if there is none, with its logs. It
 // gives up if ctx ends or the task is removed.
-func (p *pod) start(ctx context.Context, key string, spec *Task, stdio *container.Stdio) (*task, error) {
+func (p *pod) start(ctx context.Context, key string, spec *api.Task, stdio *api.Stdio) (*task, error) {
 	if spec == nil {
 		return nil, errors.New("no task is described")
 	}
@@ -103,22 +104,22 @@ func (p *pod) start(ctx context.Context, key string, spec *Task, stdio *containe
 
 // shareDiscovery starts the pod's resolver and upstreams, or moves them to the
 // pod's network once a task has brought one about. The caller holds mu.
-func (p *pod) shareDiscovery(spec *Task) (err error) {
-	if p.discovery != nil && p.netNS == "" && spec.Pod.NetNS != "" {
+func (p *pod) shareDiscovery(spec *api.Task) (err error) {
+	if p.discovery != nil && p.netNS == "" && spec.Discovery.NetNS != "" {
 		p.discovery.Close()
 		p.discovery = nil
 	}
 	if p.discovery == nil {
-		if p.discovery, err = discovery.Start(spec.Pod, p.announce); err != nil {
+		if p.discovery, err = discovery.Start(spec.Discovery, p.announce); err != nil {
 			return err
 		}
-		p.netNS = spec.Pod.NetNS
+		p.netNS = spec.Discovery.NetNS
 		failpoint.Hit("shim.discovery")
 	}
 	if spec.DNS != nil {
 		conf, err := p.discovery.ResolvConf(*spec.DNS)
 		if err != nil {
-			return &Error{Message: err.Error(), Final: true}
+			return final.Mark(err)
 		}
 		spec.Container.Root.Files["/etc/resolv.conf"] = string(conf)
 	}
@@ -126,7 +127,7 @@ func (p *pod) shareDiscovery(spec *Task) (err error) {
 }
 
 // sharePIDs puts a task in the pause's namespace, replacing a dead pause. The caller holds mu.
-func (p *pod) sharePIDs(spec *Task, t *task) (err error) {
+func (p *pod) sharePIDs(spec *api.Task, t *task) (err error) {
 	if !spec.SharePID {
 		return nil
 	}
@@ -135,8 +136,8 @@ func (p *pod) sharePIDs(spec *Task, t *task) (err error) {
 		p.pause = nil
 	}
 	if p.pause == nil {
-		empty := filepath.Join(p.runtime.Staging, rootfs.RootName)
-		if p.pause, err = stage.StartPause(p.runtime.Exe, empty, spec.Pod.NetNS); err != nil {
+		empty := filepath.Join(p.runtime.Staging, api.RootName)
+		if p.pause, err = stage.StartPause(p.runtime.Exe, empty, spec.Discovery.NetNS); err != nil {
 			return err
 		}
 		failpoint.Hit("shim.pause")
@@ -147,30 +148,30 @@ func (p *pod) sharePIDs(spec *Task, t *task) (err error) {
 	return nil
 }
 
-func (p *pod) run(ctx context.Context, x *exchange) (reply, error) {
+func (p *pod) run(ctx context.Context, x *exchange) (api.Reply, error) {
 	t, err := p.start(ctx, x.Key, x.Task, &x.stdio)
 	x.stdio.Close()
 	if err != nil {
-		return reply{}, err
+		return api.Reply{}, err
 	}
-	x.send(reply{Pid: t.container.Pid})
+	x.send(api.Reply{Pid: t.container.Pid})
 	select {
 	case <-t.ended:
 	case <-ctx.Done():
 	}
 	err = p.remove(x.Key)
-	return reply{Exit: &t.exit}, err
+	return api.Reply{Exit: &t.exit}, err
 }
 
-func (p *pod) wait(ctx context.Context, x *exchange, t *task) reply {
+func (p *pod) wait(ctx context.Context, x *exchange, t *task) api.Reply {
 	for {
 		select {
 		case message := <-p.events:
-			x.send(reply{Event: message})
+			x.send(api.Reply{Event: message})
 		case <-t.ended:
-			return reply{Exit: &t.exit}
+			return api.Reply{Exit: &t.exit}
 		case <-ctx.Done():
-			return reply{}
+			return api.Reply{}
 		}
 	}
 }
@@ -209,7 +210,7 @@ func (p *pod) forget(key string, t *task) {
 	}
 }
 
-func (p *pod) dnsStats() *discovery.Stats {
+func (p *pod) dnsStats() *api.DNSStats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.discovery == nil {

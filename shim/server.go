@@ -1,3 +1,8 @@
+// Package shim is the process that keeps a pod running while the driver comes and goes.
+//
+// A shim is the parent of its pod's pause and tasks. It keeps their exit statuses,
+// copies their output, and serves their DNS. It lives in the host's namespaces,
+// behind a socket that only root can reach, and speaks package [api].
 package shim
 
 import (
@@ -15,13 +20,15 @@ import (
 	"github.com/opencontainers/runc/libcontainer/exeseal"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/final"
+	"podns/internal/state"
+	"podns/shim/api"
 	"podns/shim/container"
-	"podns/shim/stage"
 )
 
 // Main is the shim's role. It does not return.
 func Main() {
-	if len(os.Args) != len(Client{}.args("")) {
+	if len(os.Args) != 4 {
 		log.Fatal("the shim is for the driver to start")
 	}
 	log.Fatal(serve(os.Args[2], os.Args[3]))
@@ -29,18 +36,18 @@ func Main() {
 
 func serve(dir, staging string) error {
 	unix.Umask(0o022)
-	_ = os.WriteFile("/proc/self/comm", []byte(Name), 0)
+	_ = os.WriteFile("/proc/self/comm", []byte(api.Name), 0)
 	// Listening again makes this process the one that SO_PEERCRED names.
-	if err := unix.Listen(listenerFD, unix.SOMAXCONN); err != nil {
+	if err := unix.Listen(api.ListenerFD, unix.SOMAXCONN); err != nil {
 		return fmt.Errorf("listen: %w", err)
 	}
-	inherited := os.NewFile(listenerFD, socketName)
+	inherited := os.NewFile(api.ListenerFD, api.SocketName)
 	listener, err := net.FileListener(inherited)
 	if err := errors.Join(err, inherited.Close()); err != nil {
 		return err
 	}
 
-	runtime := container.Runtime{StateDir: filepath.Join(dir, StateDirName), Staging: staging}
+	runtime := container.Runtime{StateDir: filepath.Join(dir, api.StateDirName), Staging: staging}
 	if err := os.MkdirAll(runtime.StateDir, 0o700); err != nil {
 		return err
 	}
@@ -59,18 +66,28 @@ func serve(dir, staging string) error {
 	}
 }
 
-// StateDirName is the directory, in a pod's, that holds libcontainer's state by task key.
-const StateDirName = "containers"
-
 // exchange is the shim's side of a call.
 type exchange struct {
-	request
-	stdio container.Stdio
+	api.Request
+	stdio api.Stdio
 	conn  *net.UnixConn
 }
 
+// read refuses a request that needs what this shim cannot do.
+func (x *exchange) read() (err error) {
+	var version int
+	if version, x.stdio, err = api.ReadHeader(x.conn); err != nil {
+		return err
+	}
+	decodeErr := json.NewDecoder(x.conn).Decode(&x.Request)
+	if err := (state.Header{Version: version, Needs: x.Needs()}).Check(api.Features()...); err != nil {
+		return final.Errorf("the pod's shim refuses a request: %w: replace the allocation", err)
+	}
+	return decodeErr
+}
+
 // send ignores a caller that has gone: [exchange.untilHangup] tells of that.
-func (x *exchange) send(r reply) { _ = json.NewEncoder(x.conn).Encode(r) }
+func (x *exchange) send(r api.Reply) { _ = json.NewEncoder(x.conn).Encode(r) }
 
 // untilHangup returns a context that ends with the connection.
 func (x *exchange) untilHangup() context.Context {
@@ -89,65 +106,55 @@ func (x *exchange) untilHangup() context.Context {
 func (p *pod) serve(conn *net.UnixConn) {
 	defer conn.Close()
 	x := &exchange{conn: conn}
-	var err error
-	if x.stdio, err = readHeader(conn); err == nil {
-		defer x.stdio.Close()
-		err = json.NewDecoder(conn).Decode(&x.request)
-	}
+	err := x.read()
+	defer x.stdio.Close()
 	if errors.Is(err, io.EOF) {
 		return
 	}
-	var last reply
+	var last api.Reply
 	if err == nil {
 		last, err = p.handle(x.untilHangup(), x)
 	}
 	if err != nil {
-		last = reply{Error: describe(err)}
+		last = api.Reply{Error: api.NewError(err)}
 	}
 	x.send(last)
 }
 
-func (p *pod) handle(ctx context.Context, x *exchange) (reply, error) {
+func (p *pod) handle(ctx context.Context, x *exchange) (api.Reply, error) {
 	switch x.Op {
-	case opStart:
+	case api.OpStart:
 		t, err := p.start(ctx, x.Key, x.Task, nil)
 		if err != nil {
-			return reply{}, err
+			return api.Reply{}, err
 		}
-		return reply{Pid: t.container.Pid}, nil
-	case opRun:
+		return api.Reply{Pid: t.container.Pid}, nil
+	case api.OpRun:
 		return p.run(ctx, x)
-	case opRemove:
-		return reply{}, p.remove(x.Key)
-	case opStats:
-		return reply{DNS: p.dnsStats()}, nil
-	case opQuit:
+	case api.OpRemove:
+		return api.Reply{}, p.remove(x.Key)
+	case api.OpStats:
+		return api.Reply{DNS: p.dnsStats()}, nil
+	case api.OpFeatures:
+		return api.Reply{Features: api.Features()}, nil
+	case api.OpQuit:
 		p.quit()
 	}
 
 	t, err := p.task(x.Key)
 	if err != nil {
-		return reply{}, err
+		return api.Reply{}, err
 	}
 	switch x.Op {
-	case opWait:
+	case api.OpWait:
 		return p.wait(ctx, x, t), nil
-	case opExec:
+	case api.OpExec:
 		return t.exec(ctx, x)
-	case opSignal:
-		return reply{}, t.container.Signal(unix.Signal(x.Signal))
-	case opKill:
-		return reply{}, t.kill(x.Reason)
+	case api.OpSignal:
+		return api.Reply{}, t.container.Signal(unix.Signal(x.Signal))
+	case api.OpKill:
+		return api.Reply{}, t.kill(x.Reason)
 	default:
-		return reply{}, fmt.Errorf("this pod's shim does not know %q: restart the allocation", x.Op)
+		return api.Reply{}, fmt.Errorf("this pod's shim does not know %q: restart the allocation", x.Op)
 	}
-}
-
-func describe(err error) *Error {
-	if known, ok := errors.AsType[*Error](err); ok {
-		return known
-	}
-	_, badCommand := errors.AsType[*stage.CommandError](err)
-	_, badUser := errors.AsType[container.UserError](err)
-	return &Error{Message: err.Error(), Final: badCommand || badUser}
 }

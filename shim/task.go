@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podns/shim/api"
 	"podns/shim/container"
 	"podns/shim/logs"
 	"podns/shim/stage"
@@ -25,10 +26,10 @@ type task struct {
 
 	reason atomic.Pointer[string] // given for killing it
 	ended  chan struct{}          // closed once exit is set and nothing else is left
-	exit   Exit
+	exit   api.Exit
 }
 
-func (t *task) start(ctx context.Context, p *pod, key string, spec *Task, attached *container.Stdio) (err error) {
+func (t *task) start(ctx context.Context, p *pod, key string, spec *api.Task, attached *api.Stdio) (err error) {
 	var c *container.Container
 	switch {
 	case attached != nil:
@@ -50,8 +51,8 @@ func (t *task) start(ctx context.Context, p *pod, key string, spec *Task, attach
 	return nil
 }
 
-func (t *task) startOnPipes(ctx context.Context, p *pod, key string, spec *Task) (_ *container.Container, err error) {
-	var stdio container.Stdio
+func (t *task) startOnPipes(ctx context.Context, p *pod, key string, spec *api.Task) (_ *container.Container, err error) {
+	var stdio api.Stdio
 	defer func() { stdio.Close() }()
 	if spec.OpenStdin {
 		if stdio.In, t.held, err = os.Pipe(); err != nil {
@@ -67,18 +68,18 @@ func (t *task) startOnPipes(ctx context.Context, p *pod, key string, spec *Task)
 	return p.runtime.Start(ctx, key, &spec.Container, stdio)
 }
 
-func (t *task) startOnTerminal(ctx context.Context, p *pod, key string, spec *Task) (*container.Container, error) {
-	terminal, err := newConsole()
+func (t *task) startOnTerminal(ctx context.Context, p *pod, key string, spec *api.Task) (*container.Container, error) {
+	terminal, err := api.NewConsole()
 	if err != nil {
 		return nil, err
 	}
-	defer terminal.close()
-	c, err := p.runtime.Start(ctx, key, &spec.Container, container.Stdio{Console: terminal.far})
+	defer terminal.Close()
+	c, err := p.runtime.Start(ctx, key, &spec.Container, api.Stdio{Console: terminal.Far})
 	if err != nil {
 		return nil, err
 	}
 	var master *os.File
-	if master, t.held, err = terminal.open(); err == nil {
+	if master, t.held, err = terminal.Open(); err == nil {
 		err = t.copy(spec.Stdout, master, p.announce)
 	}
 	if err != nil {
@@ -89,7 +90,7 @@ func (t *task) startOnTerminal(ctx context.Context, p *pod, key string, spec *Ta
 	return c, nil
 }
 
-func (t *task) pipeTo(spec logs.Spec, warn func(string)) (*os.File, error) {
+func (t *task) pipeTo(spec api.Log, warn func(string)) (*os.File, error) {
 	source, sink, err := os.Pipe()
 	if err != nil {
 		return nil, err
@@ -99,7 +100,7 @@ func (t *task) pipeTo(spec logs.Spec, warn func(string)) (*os.File, error) {
 	return sink, errors.Join(sink.Chmod(0o622), t.copy(spec, source, warn))
 }
 
-func (t *task) copy(spec logs.Spec, source *os.File, warn func(string)) error {
+func (t *task) copy(spec api.Log, source *os.File, warn func(string)) error {
 	stream, err := logs.Copy(spec, source, warn)
 	if err == nil {
 		t.streams = append(t.streams, stream)
@@ -119,7 +120,7 @@ func (t *task) reap() {
 	if err != nil {
 		log.Print(err) // the driver removes the cgroup again
 	}
-	t.exit.Exit = exit
+	t.exit = exit
 	if exit.Signal == int(unix.SIGKILL) {
 		if reason := t.reason.Load(); reason != nil {
 			t.exit.Reason = *reason
@@ -141,13 +142,13 @@ func (t *task) kill(reason string) error {
 	}
 }
 
-func (t *task) exec(ctx context.Context, x *exchange) (reply, error) {
+func (t *task) exec(ctx context.Context, x *exchange) (api.Reply, error) {
 	process, err := t.container.Exec(ctx, x.Args, x.stdio)
 	x.stdio.Close()
 	if err != nil {
-		return reply{}, err
+		return api.Reply{}, err
 	}
-	x.send(reply{Pid: process.Pid})
+	x.send(api.Reply{Pid: process.Pid})
 	context.AfterFunc(ctx, process.KillGroup)
-	return reply{Exit: &Exit{Exit: process.Wait()}}, nil
+	return api.Reply{Exit: new(process.Wait())}, nil
 }

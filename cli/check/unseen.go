@@ -11,8 +11,8 @@ import (
 
 	"podns/cli/command"
 	"podns/driver/config"
+	"podns/internal/paths"
 	"podns/sandbox"
-	"podns/shim/rootfs"
 )
 
 // This file checks what a job may say that never reaches a driver, or that a driver cannot tell is a mistake.
@@ -74,7 +74,7 @@ func (s *subject) checkCommand(spec *sandbox.TaskSpec) {
 	for _, m := range spec.Mounts {
 		visible = append(visible, path.Join("/", m.Destination))
 	}
-	if program := path.Clean(spec.Args[0]); !rootfs.Covers(visible, program) {
+	if program := path.Clean(spec.Args[0]); !paths.Covers(visible, program) {
 		s.notef(command.Warn, "the task does not see the host's %s: add its directory to the plugin's host_root, or mount it", program)
 	}
 }

@@ -15,7 +15,7 @@ import (
 
 	"podns/cli/command"
 	"podns/driver"
-	"podns/shim/stage"
+	"podns/internal/privilege"
 )
 
 func (e *exam) kernel() string {
@@ -54,7 +54,7 @@ func (e *exam) cgroups() string {
 }
 
 func (e *exam) landlock() string {
-	if !stage.WallSupported() {
+	if !privilege.WallSupported() {
 		level := command.Warn
 		if e.plugin.Share.PID {
 			level = command.Fail

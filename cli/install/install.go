@@ -48,7 +48,7 @@ func (s step) apply() error {
 			return err
 		}
 		// By rename, so that whatever runs the old binary goes on doing so.
-		return state.Write(s.Path, s.file.content, s.file.mode)
+		return state.WriteFile(s.Path, s.file.content, s.file.mode)
 	case remove:
 		return os.Remove(s.Path)
 	default:

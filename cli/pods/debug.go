@@ -18,9 +18,8 @@ import (
 	"podns/cli/images"
 	"podns/image"
 	"podns/sandbox"
-	"podns/shim"
-	"podns/shim/container"
-	"podns/shim/rootfs"
+	"podns/sandbox/shimctl"
+	"podns/shim/api"
 )
 
 // Other exit codes are the command's own, so these are docker's and the shell's.
@@ -100,7 +99,7 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 	defer func() { err = errors.Join(err, debug.Close()) }()
 
 	spec := sandbox.DebugSpec{
-		Root: rootfs.Spec{Host: &rootfs.Host{Paths: plugin.HostRoot}}, Args: args, Task: d.target(info),
+		Root: api.Root{Host: &api.HostRoot{Paths: plugin.HostRoot}}, Args: args, Task: d.target(info),
 		Terminal: command.IsTerminal(os.Stdin) && command.IsTerminal(os.Stdout),
 	}
 	if len(args) == 0 {
@@ -111,11 +110,11 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 		if err != nil {
 			return 0, err
 		}
-		spec.Root, spec.Env = rootfs.Spec{Image: &rootfs.Image{Layers: im.Layers}}, im.Config.Env
+		spec.Root, spec.Env = api.Root{Image: &api.ImageRoot{Layers: im.Layers}}, im.Config.Env
 	}
-	spec.Env = container.WithDefault(spec.Env, "PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+	spec.Env = api.WithDefault(spec.Env, "PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
 	if name := os.Getenv("TERM"); spec.Terminal && name != "" {
-		spec.Env = container.WithDefault(spec.Env, "TERM", name)
+		spec.Env = api.WithDefault(spec.Env, "TERM", name)
 	}
 	session, err := debug.Run(cmd.Context(), spec)
 	if err != nil {
@@ -144,7 +143,7 @@ func (d *debugger) target(info sandbox.PodInfo) string {
 }
 
 // attach connects this process's stdio to a session until that ends.
-func attach(ctx context.Context, session *shim.Session, terminal bool) (int, error) {
+func attach(ctx context.Context, session *shimctl.Session, terminal bool) (int, error) {
 	if terminal {
 		before, err := term.MakeRaw(int(os.Stdin.Fd()))
 		if err != nil {
@@ -163,7 +162,7 @@ func attach(ctx context.Context, session *shim.Session, terminal bool) (int, err
 	return exit.Code, err
 }
 
-func followSize(ctx context.Context, session *shim.Session) {
+func followSize(ctx context.Context, session *shimctl.Session) {
 	resized := make(chan os.Signal, 1)
 	signal.Notify(resized, unix.SIGWINCH)
 	for {

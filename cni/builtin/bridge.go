@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"podns/cni"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/internal/state"
 )
 
@@ -163,7 +163,7 @@ func (b *bridge) makeLink(next setup, leases []*lease) error {
 		return fmt.Errorf("find the bridge: %w", err)
 	}
 	if b.link.Type() != "bridge" || !slices.Equal(b.link.Attrs().HardwareAddr, attrs.HardwareAddr) {
-		return cni.ConfigErrorf("link %q exists and was not made by podns: set another name in network.bridge", b.name)
+		return final.Errorf("link %q exists and was not made by podns: set another name in network.bridge", b.name)
 	}
 	err = errors.Join(
 		b.host.LinkSetMTU(b.link, next.MTU),

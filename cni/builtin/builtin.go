@@ -8,7 +8,7 @@
 // at that pod's links, files and map elements, so its cost does not grow with the
 // number of pods.
 //
-// Errors that a retry will not cure match [cni.ErrConfig].
+// Errors that a retry will not cure are final: see package [final].
 package builtin
 
 import (
@@ -23,6 +23,7 @@ import (
 
 	"podns/cni"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/internal/state"
 )
 
@@ -101,7 +102,7 @@ func (n *Network) add(a Attachment) (_ *lease, err error) {
 	case err != nil:
 		return nil, err
 	case !old.damaged() && old.Interface != a.Interface:
-		return nil, cni.ConfigErrorf("the pod is already on it, as %s", old.Interface)
+		return nil, final.Errorf("the pod is already on it, as %s", old.Interface)
 	case b.checkVeth(old, pod) == nil:
 		return old, b.setPorts(old, a.Ports)
 	default:
@@ -187,7 +188,7 @@ func (b *bridge) release(l *lease) error {
 
 func validateID(id string) error {
 	if err := utils.ValidateContainerID(id); err != nil {
-		return cni.ConfigErrorf("pod ID %q: %w", id, err)
+		return final.Errorf("pod ID %q: %w", id, err)
 	}
 	return nil
 }

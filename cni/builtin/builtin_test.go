@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"podns/cni"
+	"podns/internal/final"
 	"podns/internal/testenv"
 	"podns/netns"
 )
@@ -30,8 +31,8 @@ func TestValidate(t *testing.T) {
 	} {
 		err := s.Validate()
 		wantError(t, err, want)
-		if !errors.Is(err, cni.ErrConfig) {
-			t.Errorf("%v is not ErrConfig", err)
+		if !final.Is(err) {
+			t.Errorf("%v is not final", err)
 		}
 	}
 }

@@ -8,10 +8,10 @@ import (
 	"os"
 	"strings"
 
+	"podns/internal/final"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"podns/cni"
 )
 
 // Sysctls are those of the calling thread's network namespace.
@@ -34,7 +34,7 @@ func tuneIPv6(link string, wanted bool) error {
 	err := errors.Join(setSysctl(conf+"accept_ra", "0"), setSysctl(conf+"accept_dad", "0"))
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && wanted:
-		return cni.ConfigErrorf("the kernel offers no IPv6 on %s: remove the IPv6 subnet from network.subnets", link)
+		return final.Errorf("the kernel offers no IPv6 on %s: remove the IPv6 subnet from network.subnets", link)
 	case errors.Is(err, fs.ErrNotExist):
 		return nil
 	case wanted:
@@ -163,7 +163,7 @@ func checkOverlap(s Settings) error {
 		}
 		for _, subnet := range s.Subnets {
 			if r.dst.Overlaps(subnet) && r.link().Name != s.Bridge {
-				return cni.ConfigErrorf("subnet %s overlaps the host's route to %s on %s: set another in network.subnets",
+				return final.Errorf("subnet %s overlaps the host's route to %s on %s: set another in network.subnets",
 					subnet, r.dst, r.link().Name)
 			}
 		}

@@ -9,12 +9,12 @@ import (
 	"os"
 	"slices"
 
+	"podns/internal/final"
+
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
-
-	"podns/cni"
 )
 
 // Conflist makes the built-in network available to Nomad as mode "cni/podns".
@@ -54,7 +54,7 @@ func command(serve func(*request) error) func(*skel.CmdArgs) error {
 			return types.NewError(types.ErrDecodingFailure, "decode the configuration", err.Error())
 		}
 		err := serve(r)
-		if errors.Is(err, cni.ErrConfig) {
+		if final.Is(err) {
 			return types.NewError(types.ErrInvalidNetworkConfig, err.Error(), "")
 		}
 		return err
@@ -70,10 +70,10 @@ func (r *request) network() (*Network, []Port, error) {
 		} `json:"runtimeConfig"`
 	}
 	if err := json.Unmarshal(r.StdinData, &keys); err != nil {
-		return nil, nil, cni.ConfigErrorf("network %q: %w", r.conf.Name, err)
+		return nil, nil, final.Errorf("network %q: %w", r.conf.Name, err)
 	}
 	if r.conf.IPAM.Type != "" {
-		return nil, nil, cni.ConfigErrorf(`network %q: podns assigns addresses itself: replace "ipam" with "subnets"`, r.conf.Name)
+		return nil, nil, final.Errorf(`network %q: podns assigns addresses itself: replace "ipam" with "subnets"`, r.conf.Name)
 	}
 	settings, err := reconcile(keys.Settings)
 	if err != nil {
@@ -96,10 +96,10 @@ func reconcile(keys Settings) (Settings, error) {
 	}
 	const remedy = `remove the key, or name another "bridge"`
 	if len(keys.Subnets) > 0 && !slices.Equal(keys.normal().Subnets, driver.Subnets) {
-		return keys, cni.ConfigErrorf(`"subnets" is %v, but the podns driver has %v for bridge %q: %s`, keys.Subnets, driver.Subnets, driver.Bridge, remedy)
+		return keys, final.Errorf(`"subnets" is %v, but the podns driver has %v for bridge %q: %s`, keys.Subnets, driver.Subnets, driver.Bridge, remedy)
 	}
 	if keys.MTU != 0 && keys.MTU != driver.MTU {
-		return keys, cni.ConfigErrorf(`"mtu" is %d, but the podns driver has %d for bridge %q: %s`, keys.MTU, driver.MTU, driver.Bridge, remedy)
+		return keys, final.Errorf(`"mtu" is %d, but the podns driver has %d for bridge %q: %s`, keys.MTU, driver.MTU, driver.Bridge, remedy)
 	}
 	return driver.Settings, nil
 }

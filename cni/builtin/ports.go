@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/cni"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 )
 
 // A binding is a port in one address family: one element of one map.
@@ -37,10 +37,10 @@ func bind(ports []Port, addrs []Address) ([]binding, error) {
 	for _, port := range ports {
 		protocol, ok := protocols[strings.ToLower(cmp.Or(port.Protocol, "tcp"))]
 		if !ok {
-			return nil, cni.ConfigErrorf("port %d has protocol %q: use tcp, udp or sctp", port.HostPort, port.Protocol)
+			return nil, final.Errorf("port %d has protocol %q: use tcp, udp or sctp", port.HostPort, port.Protocol)
 		}
 		if port.HostPort == 0 || port.PodPort == 0 {
-			return nil, cni.ConfigErrorf("port %d to %d: use numbers from 1 to 65535", port.HostPort, port.PodPort)
+			return nil, final.Errorf("port %d to %d: use numbers from 1 to 65535", port.HostPort, port.PodPort)
 		}
 		reachable := false
 		for _, addr := range addrs {
@@ -55,11 +55,11 @@ func bind(ports []Port, addrs []Address) ([]binding, error) {
 				targets[key] = pod
 				bindings = append(bindings, binding{protocol, key.Host, pod})
 			} else if other != pod {
-				return nil, cni.ConfigErrorf("host port %d leads to both %d and %d: give each its own", port.HostPort, other.Port(), port.PodPort)
+				return nil, final.Errorf("host port %d leads to both %d and %d: give each its own", port.HostPort, other.Port(), port.PodPort)
 			}
 		}
 		if !reachable {
-			return nil, cni.ConfigErrorf("port %d is on %s, and the pod has no address of that family: add a subnet to network.subnets",
+			return nil, final.Errorf("port %d is on %s, and the pod has no address of that family: add a subnet to network.subnets",
 				port.HostPort, port.HostIP)
 		}
 	}

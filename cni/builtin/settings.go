@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"podns/cni"
+	"podns/internal/final"
 )
 
 // The defaults for [Settings].
@@ -41,25 +41,25 @@ func (s Settings) equal(other Settings) bool {
 }
 
 // Validate checks the settings by themselves, not against the host.
-// Its errors match [cni.ErrConfig].
+// Its errors are final: see package [final].
 func (s Settings) Validate() error {
 	s = s.normal()
 	var errs []error
 	if !validBridge(s.Bridge) {
-		errs = append(errs, cni.ConfigErrorf(`bridge is %q: use up to 15 letters, digits, "_" and "-"`, s.Bridge))
+		errs = append(errs, final.Errorf(`bridge is %q: use up to 15 letters, digits, "_" and "-"`, s.Bridge))
 	}
 	minMTU := 68
 	for i, subnet := range s.Subnets {
 		errs = append(errs, validateSubnet(subnet))
 		if i > 0 && subnet.Addr().Is4() == s.Subnets[i-1].Addr().Is4() {
-			errs = append(errs, cni.ConfigErrorf("subnets has both %s and %s: give at most one of IPv4 and one of IPv6", s.Subnets[i-1], subnet))
+			errs = append(errs, final.Errorf("subnets has both %s and %s: give at most one of IPv4 and one of IPv6", s.Subnets[i-1], subnet))
 		}
 		if subnet.Addr().Is6() {
 			minMTU = 1280
 		}
 	}
 	if s.MTU != 0 && (s.MTU < minMTU || s.MTU > 65535) {
-		errs = append(errs, cni.ConfigErrorf("mtu is %d: use %d to 65535, or 0 for that of the default route", s.MTU, minMTU))
+		errs = append(errs, final.Errorf("mtu is %d: use %d to 65535, or 0 for that of the default route", s.MTU, minMTU))
 	}
 	return errors.Join(errs...)
 }
@@ -72,11 +72,11 @@ func validBridge(name string) bool {
 func validateSubnet(subnet netip.Prefix) error {
 	switch addr := subnet.Addr(); {
 	case !subnet.IsValid() || !addr.IsGlobalUnicast() || addr.Is4In6():
-		return cni.ConfigErrorf("subnets has %s: use a unicast range such as %s", subnet, DefaultSubnet)
+		return final.Errorf("subnets has %s: use a unicast range such as %s", subnet, DefaultSubnet)
 	case subnet != subnet.Masked():
-		return cni.ConfigErrorf("subnets has %s, which is an address: its subnet is %s", subnet, subnet.Masked())
+		return final.Errorf("subnets has %s, which is an address: its subnet is %s", subnet, subnet.Masked())
 	case addr.BitLen()-subnet.Bits() < 2:
-		return cni.ConfigErrorf("subnets has %s, which has no room for a pod: use /%d or larger", subnet, addr.BitLen()-2)
+		return final.Errorf("subnets has %s, which has no room for a pod: use /%d or larger", subnet, addr.BitLen()-2)
 	}
 	return nil
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"podns/cni"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/netns"
 )
 
@@ -31,7 +31,7 @@ func openPod(path string) (*pod, error) {
 		return nil, err
 	}
 	if inode, _ := netns.Inode(path); inode == host { // Do reports any error
-		return nil, cni.ConfigErrorf("%q is the host's own network namespace", path)
+		return nil, final.Errorf("%q is the host's own network namespace", path)
 	}
 	p := new(pod)
 	err = netns.Do(path, func() (err error) {

@@ -17,8 +17,8 @@ import (
 	"podns/driver/policy"
 	"podns/image"
 	"podns/sandbox"
+	"podns/shim/api"
 	"podns/shim/discovery"
-	"podns/shim/logs"
 )
 
 // Plugin is the config block of `plugin "podns"`, as written.
@@ -110,7 +110,7 @@ type Node struct {
 	Catalog       discovery.CatalogConfig
 	Images        image.Options
 	BuiltinLogs   bool
-	LogLimits     logs.Limits
+	LogLimits     api.LogLimits
 	MetricsAddr   string
 	Grants        []policy.Grant
 }
@@ -141,7 +141,7 @@ func (p *Plugin) Resolve() (*Node, error) {
 			InsecureRegistries: p.Images.InsecureRegistries, Mirrors: p.Images.Mirrors,
 		},
 		BuiltinLogs: p.Logs.Builtin,
-		LogLimits:   logs.Limits{Files: int(p.Logs.MaxFiles), FileSize: p.Logs.MaxFileSize << 20},
+		LogLimits:   api.LogLimits{Files: int(p.Logs.MaxFiles), FileSize: p.Logs.MaxFileSize << 20},
 		MetricsAddr: p.Metrics.Address,
 	}
 	var (

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"podns/driver/policy"
-	"podns/shim/rootfs"
+	"podns/internal/paths"
 )
 
 func TestDefaultsAreValidAndGrantNothing(t *testing.T) {
@@ -19,7 +19,7 @@ func TestDefaultsAreValidAndGrantNothing(t *testing.T) {
 		t.Errorf("got %+v", node)
 	}
 	for _, secret := range []string{"/etc/shadow", "/etc/nomad.d", "/etc/ssh", "/etc/ssl/private", "/etc/pki/tls/private", "/run", "/root", DefaultDataDir} {
-		if rootfs.Covers(node.HostRoot, secret) {
+		if paths.Covers(node.HostRoot, secret) {
 			t.Errorf("host_root shows %s", secret)
 		}
 	}

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"podns/shim/rootfs"
+	"podns/internal/paths"
 )
 
 // ReadOnly ends a host path that may only be read.
@@ -60,7 +60,7 @@ func coversPath(all []Grant, has Grant, need string) bool {
 	wanted, onlyReads := splitPath(need)
 	return slices.ContainsFunc(has.HostPaths, func(entry string) bool {
 		dir, readOnly := splitPath(entry)
-		return (onlyReads || !readOnly) && rootfs.Covers([]string{resolve(dir, writable)}, wanted)
+		return (onlyReads || !readOnly) && paths.Covers([]string{resolve(dir, writable)}, wanted)
 	})
 }
 
@@ -70,7 +70,7 @@ func resolve(dir string, writable []string) string {
 	resolved := "/"
 	for name := range strings.SplitSeq(dir, "/") {
 		next := filepath.Join(resolved, name)
-		if target, err := filepath.EvalSymlinks(next); err == nil && !rootfs.Covers(writable, resolved) {
+		if target, err := filepath.EvalSymlinks(next); err == nil && !paths.Covers(writable, resolved) {
 			next = target
 		}
 		resolved = next

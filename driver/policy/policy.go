@@ -12,7 +12,7 @@ import (
 	"strconv"
 	"strings"
 
-	"podns/shim/container"
+	"podns/internal/privilege"
 )
 
 // Grant is an allow block. Grants add up.
@@ -33,7 +33,7 @@ type Grant struct {
 // Capability returns the OCI name of a capability written in any case, with or without CAP_.
 func Capability(name string) (string, error) {
 	full := "CAP_" + strings.TrimPrefix(strings.ToUpper(strings.TrimSpace(name)), "CAP_")
-	if !slices.Contains(container.KnownCapabilities(), full) {
+	if !slices.Contains(privilege.KnownCapabilities(), full) {
 		return "", fmt.Errorf("%q is not a capability: see capabilities(7), or use \"all\"", name)
 	}
 	return full, nil

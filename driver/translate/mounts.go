@@ -14,7 +14,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/driver/config"
-	"podns/shim/rootfs"
+	"podns/internal/paths"
+	"podns/shim/api"
 )
 
 // mounts lists them from the general to the particular, since the last one at a path wins.
@@ -37,10 +38,10 @@ func (t *translation) mounts() {
 // bind keeps alloc/logs read-only by whatever name it is mounted. Nomad's logmon is
 // root, and opens what it finds there.
 func (t *translation) bind(source, target string, options ...string) {
-	if logs := filepath.Join(t.Pod.AllocDir, "alloc", "logs"); rootfs.Covers([]string{logs}, source) {
+	if logs := filepath.Join(t.Pod.AllocDir, "alloc", "logs"); paths.Covers([]string{logs}, source) {
 		options = append(options, "ro")
 	} else if source == filepath.Dir(logs) {
-		options = append(options, rootfs.ProtectOption+filepath.Base(logs))
+		options = append(options, api.ProtectOption+filepath.Base(logs))
 	}
 	options = slices.DeleteFunc(append(options, "rbind"), func(option string) bool { return option == "" })
 	t.Task.Mounts = append(t.Task.Mounts, specs.Mount{Type: "bind", Source: source, Destination: target, Options: options})
@@ -63,25 +64,25 @@ func accessOption(readOnly bool) string {
 // bindTaskDir shows the rest of the task's directory at the root, as the exec driver
 // does: /tmp, and artifacts and templates whose destination is outside local/.
 func (t *translation) bindTaskDir() {
-	t.Task.Root.Host.TaskDir = &rootfs.TaskDir{Path: t.taskDir(), Hidden: "private"}
-	t.bind(filepath.Join(t.taskDir(), "tmp"), "/tmp", rootfs.CreateOption)
+	t.Task.Root.Host.TaskDir = &api.TaskDir{Path: t.taskDir(), Hidden: "private"}
+	t.bind(filepath.Join(t.taskDir(), "tmp"), "/tmp", api.CreateOption)
 	t.bindEntries("/")
 }
 
 func (t *translation) bindEntries(dir string) {
-	reserved := []string{"/alloc", "/local", "/secrets", "/private", "/tmp", "/proc", "/sys", "/dev", rootfs.TaskDirView}
+	reserved := []string{"/alloc", "/local", "/secrets", "/private", "/tmp", "/proc", "/sys", "/dev", api.TaskDirView}
 	entries, _ := os.ReadDir(filepath.Join(t.taskDir(), dir))
 	for _, entry := range entries {
 		target := path.Join(dir, entry.Name())
 		holdsHostPath := target == "/etc" || slices.ContainsFunc(t.node.HostRoot, func(shown string) bool { return strings.HasPrefix(shown, target+"/") })
 		switch {
-		case slices.Contains(reserved, target) || !entry.IsDir() && !entry.Type().IsRegular() || rootfs.IsMountPoint(entry):
-		case rootfs.Covers(t.node.HostRoot, target):
+		case slices.Contains(reserved, target) || !entry.IsDir() && !entry.Type().IsRegular() || api.IsMountPoint(entry):
+		case paths.Covers(t.node.HostRoot, target):
 			t.noticef("%s of the task's directory is hidden by the host's: put it under local/", target)
 		case holdsHostPath:
 			t.bindEntries(target)
 		case !entry.IsDir():
-			t.bind(filepath.Join(t.taskDir(), target), target, rootfs.LiveOption)
+			t.bind(filepath.Join(t.taskDir(), target), target, api.LiveOption)
 		default:
 			t.bind(filepath.Join(t.taskDir(), target), target)
 		}
@@ -130,7 +131,7 @@ func (t *translation) volume(spec string) error {
 		if _, err := t.hostPath(parts[0], writeAccess); err != nil {
 			return err
 		}
-		options = append(options, rootfs.CreateOption)
+		options = append(options, api.CreateOption)
 	}
 	t.needPropagation(options...)
 	t.bind(source, parts[1], options...)

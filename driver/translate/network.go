@@ -12,8 +12,8 @@ import (
 	"podns/cni"
 	"podns/driver/config"
 	"podns/driver/proto"
+	"podns/internal/resolvconf"
 	"podns/sandbox"
-	"podns/shim/discovery"
 )
 
 func (t *translation) network() {
@@ -124,12 +124,12 @@ func (t *translation) names() {
 
 	k := t.keys
 	if dns := t.nomad.GetDns(); len(dns.GetServers())+len(dns.GetSearches())+len(dns.GetOptions()) > 0 {
-		t.Task.DNS = discovery.TaskDNS{Servers: dns.GetServers(), Searches: dns.GetSearches(), Options: dns.GetOptions()}
+		t.Task.DNS = resolvconf.Task{Servers: dns.GetServers(), Searches: dns.GetSearches(), Options: dns.GetOptions()}
 		if len(k.DNSServers)+len(k.DNSSearchDomains)+len(k.DNSOptions) > 0 {
 			t.noticef("dns_servers, dns_search_domains and dns_options have no effect, as under docker: the network's dns block applies")
 		}
 	} else {
-		t.Task.DNS = discovery.TaskDNS{Searches: k.DNSSearchDomains, Options: k.DNSOptions}
+		t.Task.DNS = resolvconf.Task{Searches: k.DNSSearchDomains, Options: k.DNSOptions}
 		for _, server := range k.DNSServers {
 			if _, err := netip.ParseAddr(server); err != nil {
 				t.noticef("dns_servers: %q is not an IP address, and is skipped as under docker", server)

@@ -10,7 +10,7 @@ import (
 
 	"podns/driver/policy"
 	"podns/driver/proto"
-	"podns/shim/rootfs"
+	"podns/internal/paths"
 )
 
 // Nomad does not say what a mount is for, but keeps all of CSI in one directory:
@@ -99,7 +99,7 @@ func (t *translation) checkCSIVolume(m *proto.Mount, source string) error {
 		return errors.New("the CSI volume's id leads out of this allocation's directory of volumes: register the volume under another id")
 	}
 	pluginDir, err := resolve(match[1])
-	if err == nil && policy.NamesCSIPlugin(t.node.Grants, match[2]) && !rootfs.Covers([]string{pluginDir}, source) {
+	if err == nil && policy.NamesCSIPlugin(t.node.Grants, match[2]) && !paths.Covers([]string{pluginDir}, source) {
 		// The plugin left a link, which leads to the host's files rather than its own.
 		t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(source, m.GetReadonly()))
 	}

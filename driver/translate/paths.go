@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"podns/driver/policy"
-	"podns/shim/rootfs"
+	"podns/internal/paths"
 )
 
 type access bool
@@ -35,7 +35,7 @@ func (t *translation) hostPath(path string, readOnly access) (string, error) {
 	}
 	// Who may write the allocation's own directory can put another alloc/logs in place.
 	if area := t.area(path); area != "" && (area != t.Pod.AllocDir || readOnly) {
-		if !rootfs.Covers([]string{area}, resolved) {
+		if !paths.Covers([]string{area}, resolved) {
 			return "", fmt.Errorf("%s is a symbolic link out of its directory, which a task may have planted: remove it, and name the host's path itself, within the plugin's host_paths", path)
 		}
 		return resolved, nil

@@ -18,9 +18,8 @@ import (
 
 	"podns/driver/config"
 	"podns/image"
-	"podns/shim/container"
-	"podns/shim/logs"
-	"podns/shim/rootfs"
+	"podns/internal/paths"
+	"podns/shim/api"
 )
 
 const (
@@ -32,13 +31,13 @@ const (
 func (t *translation) root() {
 	k := t.keys
 	if !t.hasImage() {
-		t.Task.Root.Host, t.Task.ReadonlyRoot = &rootfs.Host{Paths: t.node.HostRoot}, true
+		t.Task.Root.Host, t.Task.ReadonlyRoot = &api.HostRoot{Paths: t.node.HostRoot}, true
 		if k.Load != "" || k.ForcePull || k.Auth != nil || k.AuthSoftFail || k.ImagePullTimeout != "" {
 			t.failf("load, force_pull, auth and image_pull_timeout need an image: set image, or remove them")
 		}
 		return
 	}
-	t.Task.Root.Image, t.Task.ReadonlyRoot = &rootfs.Image{}, k.ReadonlyRootfs
+	t.Task.Root.Image, t.Task.ReadonlyRoot = &api.ImageRoot{}, k.ReadonlyRootfs
 	t.Pull = &Pull{Timeout: defaultPullTimeout, Request: image.Request{Ref: k.Image, Tenant: t.Pod.Namespace, ForcePull: k.ForcePull, AuthSoftFail: k.AuthSoftFail}}
 	var err error
 	if t.Task.Image, err = image.ParseRef(k.Image); err != nil {
@@ -67,7 +66,7 @@ func (t *translation) process() {
 		t.failf("command %q begins or ends with a blank: remove it, and put arguments in args", k.Command)
 	}
 	if t.hasImage() {
-		t.Task.User = container.User{Name: t.nomad.GetUser(), Groups: k.GroupAdd}
+		t.Task.User = api.User{Name: t.nomad.GetUser(), Groups: k.GroupAdd}
 		return
 	}
 
@@ -88,11 +87,11 @@ func (t *translation) process() {
 }
 
 // inTaskDir finds on the host those of a task's paths that are in its own directories.
-func (t *translation) inTaskDir(paths ...string) (onHost []string) {
-	for _, name := range paths {
+func (t *translation) inTaskDir(names ...string) (onHost []string) {
+	for _, name := range names {
 		if rest, ok := strings.CutPrefix(name, "/alloc/"); ok {
 			onHost = append(onHost, filepath.Join(t.Pod.AllocDir, "alloc", rest))
-		} else if !rootfs.Covers([]string{"/private"}, name) {
+		} else if !paths.Covers([]string{"/private"}, name) {
 			onHost = append(onHost, filepath.Join(t.taskDir(), name))
 		}
 	}
@@ -212,11 +211,11 @@ func holdsS6(layer string) bool {
 }
 
 func (t *translation) logs() {
-	spec := func(fifo, stream string) logs.Spec {
+	spec := func(fifo, stream string) api.Log {
 		if fifo == "" || fifo == os.DevNull {
-			return logs.Spec{}
+			return api.Log{}
 		}
-		spec := logs.Spec{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
+		spec := api.Log{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
 		if t.node.BuiltinLogs {
 			spec.Standby = filepath.Base(fifo)
 		} else {

@@ -11,10 +11,10 @@ import (
 	"strconv"
 	"strings"
 
+	"podns/internal/privilege"
+
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
-
-	"podns/shim/container"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -115,7 +115,7 @@ func (t *translation) memory() {
 
 func parseUlimit(name, value string) (limit specs.POSIXRlimit, err error) {
 	limit.Type = "RLIMIT_" + strings.ToUpper(name)
-	if _, known := container.Rlimits()[limit.Type]; !known {
+	if _, known := privilege.Rlimits()[limit.Type]; !known {
 		return limit, errors.New("unknown limit: see getrlimit(2), and write nofile for RLIMIT_NOFILE")
 	}
 	softText, hardText, both := strings.Cut(value, ":")

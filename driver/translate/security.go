@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/driver/policy"
+	"podns/internal/privilege"
 	"podns/sandbox"
-	"podns/shim/container"
 )
 
 func (t *translation) security() {
@@ -31,7 +31,7 @@ func (t *translation) security() {
 }
 
 func (t *translation) capabilities() {
-	held := container.HeldCapabilities()
+	held := privilege.HeldCapabilities()
 	parse := func(key string, names []string) (caps []string) {
 		for _, name := range names {
 			if strings.EqualFold(strings.TrimSpace(name), "all") {

@@ -1,5 +1,3 @@
-// Package atomicfile replaces files so that a reader, or a process that starts
-// after a crash, sees the old content or the new and never a mixture.
 package state
 
 import (
@@ -11,13 +9,14 @@ import (
 	"path/filepath"
 )
 
-// Write replaces the file at path. The data is on disk before the name is.
+// WriteFile replaces the file at path, so that a reader sees the old content or the new
+// and never a mixture. The data is on disk before the name is.
 // The directory must be one that only root can write.
-func Write(path string, data []byte, mode fs.FileMode) error {
-	return write(path, data, mode, (*os.File).Sync)
+func WriteFile(path string, data []byte, mode fs.FileMode) error {
+	return replace(path, data, mode, (*os.File).Sync)
 }
 
-func write(path string, data []byte, mode fs.FileMode, sync func(*os.File) error) (err error) {
+func replace(path string, data []byte, mode fs.FileMode, sync func(*os.File) error) (err error) {
 	tmp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
 	if err != nil {
 		return fmt.Errorf("write %q: %w", path, err)
@@ -48,7 +47,7 @@ func writeJSON[T any](path string, value T, sync func(*os.File) error) error {
 	if err != nil {
 		return fmt.Errorf("encode %q: %w", path, err)
 	}
-	return write(path, append(data, '\n'), 0o600, sync)
+	return replace(path, append(data, '\n'), 0o600, sync)
 }
 
 // ReadJSON reads what [WriteJSON] wrote.

@@ -15,24 +15,18 @@ import (
 	"strings"
 	"sync"
 
+	"podns/shim/api"
+
 	profiles "github.com/moby/profiles/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	libseccomp "github.com/seccomp/libseccomp-golang"
 	"golang.org/x/sys/unix"
 )
 
-// Filter is a compiled profile. The zero Filter allows everything.
-type Filter struct {
-	Program []byte `json:"program,omitempty"`
-	Flags   uint32 `json:"flags,omitempty"`
-	// Rules are what it was compiled from: an OCI seccomp section.
-	Rules json.RawMessage `json:"rules,omitempty"`
-}
-
 // Compiler remembers what it has compiled. The zero Compiler is ready for use.
 type Compiler struct {
 	mu      sync.Mutex // guards filters
-	filters map[string]func() (Filter, error)
+	filters map[string]func() (api.Filter, error)
 }
 
 // Jobs choose capabilities freely, so what is remembered needs a bound.
@@ -40,18 +34,18 @@ const maxRemembered = 64
 
 // Compile returns the filter for a process with the given bounding capabilities.
 // profile is JSON in docker's format, or empty for docker's default.
-func (c *Compiler) Compile(profile string, caps []string) (Filter, error) {
+func (c *Compiler) Compile(profile string, caps []string) (api.Filter, error) {
 	key := strings.Join(slices.Sorted(slices.Values(caps)), ",") + " " + profile
 	c.mu.Lock()
 	result, ok := c.filters[key]
 	if !ok {
 		if c.filters == nil || len(c.filters) >= maxRemembered {
-			c.filters = map[string]func() (Filter, error){}
+			c.filters = map[string]func() (api.Filter, error){}
 		}
-		result = sync.OnceValues(func() (Filter, error) {
+		result = sync.OnceValues(func() (api.Filter, error) {
 			rules, err := resolve(profile, caps)
 			if err != nil || rules == nil {
-				return Filter{}, err
+				return api.Filter{}, err
 			}
 			return compile(rules)
 		})
@@ -64,7 +58,7 @@ func (c *Compiler) Compile(profile string, caps []string) (Filter, error) {
 		c.mu.Lock()
 		delete(c.filters, key)
 		c.mu.Unlock()
-		return Filter{}, fmt.Errorf("compile seccomp profile: %w", err)
+		return api.Filter{}, fmt.Errorf("compile seccomp profile: %w", err)
 	}
 	return filter, nil
 }
@@ -78,42 +72,42 @@ func resolve(profile string, caps []string) (*specs.LinuxSeccomp, error) {
 	return profiles.LoadProfile(strings.TrimPrefix(profile, "\ufeff"), spec)
 }
 
-func compile(rules *specs.LinuxSeccomp) (Filter, error) {
+func compile(rules *specs.LinuxSeccomp) (api.Filter, error) {
 	fallback, err := action(rules.DefaultAction, rules.DefaultErrnoRet)
 	if err != nil {
-		return Filter{}, err
+		return api.Filter{}, err
 	}
 	flags, err := filterFlags(rules.Flags)
 	if err != nil {
-		return Filter{}, err
+		return api.Filter{}, err
 	}
 	arches, err := architectures(rules.Architectures)
 	if err != nil {
-		return Filter{}, err
+		return api.Filter{}, err
 	}
 	filter, err := libseccomp.NewFilter(fallback)
 	if err != nil {
-		return Filter{}, err
+		return api.Filter{}, err
 	}
 	defer filter.Release()
 	_ = filter.SetOptimize(2) // a binary search, where libseccomp can
 	for _, arch := range arches {
 		if err := filter.AddArch(arch); err != nil {
-			return Filter{}, fmt.Errorf("architecture %s: %w", arch, err)
+			return api.Filter{}, fmt.Errorf("architecture %s: %w", arch, err)
 		}
 	}
 	for _, rule := range rules.Syscalls {
 		if err := addRule(filter, rule, fallback); err != nil {
-			return Filter{}, fmt.Errorf("rule for %q: %w", rule.Names, err)
+			return api.Filter{}, fmt.Errorf("rule for %q: %w", rule.Names, err)
 		}
 	}
 	program, err := export(filter)
 	if err != nil {
-		return Filter{}, err
+		return api.Filter{}, err
 	}
 	prologue, err := enosysPrologue(rules, arches)
 	source, encodeErr := json.Marshal(rules)
-	return Filter{Program: append(prologue, program...), Flags: flags, Rules: source}, errors.Join(err, encodeErr)
+	return api.Filter{Program: append(prologue, program...), Flags: flags, Rules: source}, errors.Join(err, encodeErr)
 }
 
 func addRule(filter *libseccomp.ScmpFilter, rule specs.LinuxSyscall, fallback libseccomp.ScmpAction) error {

@@ -1,5 +1,5 @@
 // Package container runs one task on libcontainer, from an OCI spec and the few
-// things that podns does differently: see [Spec].
+// things that podns does differently: see [api.Container].
 package container
 
 import (
@@ -22,30 +22,15 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/cgroup"
 	"podns/internal/failpoint"
-	"podns/internal/state"
 	"podns/netns"
-	"podns/sandbox/seccomp"
+	"podns/shim/api"
 	"podns/shim/rootfs"
 )
 
 // Init is the role that libcontainer starts this binary in. It does not return.
 func Init() { libcontainer.Init() }
-
-// Spec describes a task. It crosses from the driver to shims that may be older.
-type Spec struct {
-	// OCI is complete but for the root, the mount namespace, the user and seccomp.
-	// Of its capabilities, only the bounding and ambient sets are read.
-	OCI    *specs.Spec    `json:"oci"`
-	Root   rootfs.Spec    `json:"root"`
-	User   User           `json:"user"`
-	Filter seccomp.Filter `json:"filter"`
-	Cpuset Cpuset         `json:"cpuset"`
-	Wall   bool           `json:"wall,omitempty"`
-	Init   bool           `json:"init,omitempty"`
-	// Search lists directories in which a relative command is looked for before PATH.
-	Search []string `json:"search,omitempty"`
-}
 
 // Runtime is what the containers of one pod share.
 type Runtime struct {
@@ -58,9 +43,9 @@ type Runtime struct {
 type Container struct {
 	*Process
 	runtime *Runtime
-	spec    *Spec
+	spec    *api.Container
 	inner   *libcontainer.Container
-	cgroup  *Cgroup
+	cgroup  *cgroup.Cgroup
 	killed  atomic.Bool
 
 	running context.Context // ends with the first process
@@ -70,12 +55,12 @@ type Container struct {
 }
 
 // Start starts a task, or gives up when ctx ends. On failure nothing is left of it.
-func (r *Runtime) Start(ctx context.Context, id string, spec *Spec, stdio Stdio) (_ *Container, err error) {
+func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, stdio api.Stdio) (_ *Container, err error) {
 	c := &Container{runtime: r, spec: spec}
 	c.running, c.end = context.WithCancel(context.Background())
 	// Under cgroup v1, a process's first lookup reads its whole mount table.
 	err = netns.Do(spec.Root.Origin(), func() (err error) {
-		c.cgroup, err = OpenCgroup(spec.OCI.Linux.CgroupsPath)
+		c.cgroup, err = cgroup.Open(spec.OCI.Linux.CgroupsPath)
 		return err
 	})
 	if err != nil {
@@ -86,7 +71,7 @@ func (r *Runtime) Start(ctx context.Context, id string, spec *Spec, stdio Stdio)
 		return nil, err
 	}
 	defer root.Close()
-	if err := spec.User.resolve(root, spec.OCI.Process); err != nil {
+	if err := resolveUser(spec.User, root, spec.OCI.Process); err != nil {
 		return nil, err
 	}
 	config, err := configure(spec.OCI, root)
@@ -131,12 +116,16 @@ func (r *Runtime) describeToHooks(id string, oci *specs.Spec, config *configs.Co
 	}
 	bundle := filepath.Join(r.StateDir, id)
 	config.Labels = []string{"bundle=" + bundle}
-	return state.WriteJSON(filepath.Join(bundle, "config.json"), specs.Spec{Version: specs.Version, Root: oci.Root})
+	data, err := json.Marshal(specs.Spec{Version: specs.Version, Root: oci.Root})
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(bundle, "config.json"), data, 0o600)
 }
 
 // Exec starts a command in the task's namespaces and cgroup, as its user. It gives
 // up when ctx or the task ends: a task can stop the process while that is still ours.
-func (c *Container) Exec(ctx context.Context, args []string, stdio Stdio) (*Process, error) {
+func (c *Container) Exec(ctx context.Context, args []string, stdio api.Stdio) (*Process, error) {
 	if len(args) == 0 {
 		return nil, errors.New("exec needs a command")
 	}
@@ -166,7 +155,7 @@ func (c *Container) filterFirst(config *configs.Config) (err error) {
 		return err
 	}
 	if config.Seccomp, err = specconv.SetupSeccomp(&rules); err == nil {
-		c.spec.Filter = seccomp.Filter{}
+		c.spec.Filter = api.Filter{}
 	}
 	return err
 }
@@ -178,11 +167,11 @@ func (c *Container) Kill() error {
 }
 
 // Wait waits for the task's first process, then ends the others and removes the container.
-func (c *Container) Wait() (Exit, error) {
+func (c *Container) Wait() (api.Exit, error) {
 	exit := c.Process.Wait()
 	// A shell reports its child's SIGKILL as this code too.
 	if exit.Code == 128+int(unix.SIGKILL) && !c.killed.Load() {
-		exit.OOMKilled = c.cgroup.sawOOMKill()
+		exit.OOMKilled = c.cgroup.SawOOMKill()
 	}
 	failpoint.Hit("container.exited")
 	return exit, c.destroy()

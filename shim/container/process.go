@@ -13,29 +13,9 @@ import (
 	"github.com/opencontainers/runc/libcontainer"
 	"golang.org/x/sys/unix"
 
+	"podns/shim/api"
 	"podns/shim/stage"
 )
-
-// Stdio is what a process reads and writes: three files, or a terminal.
-type Stdio struct {
-	In, Out, Err *os.File // nil is /dev/null
-	// Console is a socket on which the master of a new terminal is sent.
-	Console *os.File
-}
-
-// Close closes all of the files.
-func (s Stdio) Close() {
-	for _, file := range []*os.File{s.In, s.Out, s.Err, s.Console} {
-		file.Close()
-	}
-}
-
-// Exit is how a process ended.
-type Exit struct {
-	Code      int  `json:"code"` // 128 plus the signal, if one ended it
-	Signal    int  `json:"signal,omitempty"`
-	OOMKilled bool `json:"oom_killed,omitempty"`
-}
 
 // Process is a task's first process, or an exec session. It is a child of this one.
 type Process struct {
@@ -44,8 +24,8 @@ type Process struct {
 }
 
 // spawn has libcontainer start the stage, and the stage the command.
-func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first bool) (_ *Process, err error) {
-	near, far, err := stage.Socket()
+func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, first bool) (_ *Process, err error) {
+	near, far, err := api.SocketPair()
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +42,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first
 		Env:         oci.Env,
 	}
 	if stdio.Console != nil {
-		plan.Env = WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
+		plan.Env = api.WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
 	}
 	p := &Process{inner: &libcontainer.Process{
 		Init:          first,
@@ -80,7 +60,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first
 	for _, gid := range oci.User.AdditionalGids {
 		p.inner.AdditionalGroups = append(p.inner.AdditionalGroups, int(gid))
 	}
-	stdio.connect(p.inner)
+	connect(stdio, p.inner)
 
 	err = withChildren(ctx, func() (err error) {
 		err = c.inner.Run(p.inner)
@@ -91,7 +71,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first
 		if p.Pid, err = p.inner.Pid(); err != nil {
 			return err
 		}
-		if err := c.spec.Cpuset.join(p.Pid); err != nil {
+		if err := joinCpuset(c.spec.Cpuset, p.Pid); err != nil {
 			return err
 		}
 		return plan.Run(near)
@@ -103,7 +83,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio Stdio, first
 }
 
 // connect leaves absent files as nil interfaces, for which os/exec opens /dev/null.
-func (s Stdio) connect(p *libcontainer.Process) {
+func connect(s api.Stdio, p *libcontainer.Process) {
 	if s.In != nil {
 		p.Stdin = s.In
 	}
@@ -141,14 +121,6 @@ func lookupEnv(env []string, name string) string {
 	return ""
 }
 
-// WithDefault adds a variable to env, unless it is there.
-func WithDefault(env []string, name, value string) []string {
-	if slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }) {
-		return env
-	}
-	return append(env, name+"="+value)
-}
-
 // Signal signals the process. One that has ended is not an error.
 func (p *Process) Signal(sig unix.Signal) error {
 	if err := p.inner.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
@@ -167,14 +139,14 @@ func (p *Process) KillGroup() {
 }
 
 // Wait reaps the process. Call it once.
-func (p *Process) Wait() Exit {
+func (p *Process) Wait() api.Exit {
 	state, _ := p.inner.Wait() // the error only repeats the status
 	if state == nil {
-		return Exit{Code: 255}
+		return api.Exit{Code: 255}
 	}
 	status := state.Sys().(syscall.WaitStatus)
 	if status.Signaled() {
-		return Exit{Code: 128 + int(status.Signal()), Signal: int(status.Signal())}
+		return api.Exit{Code: 128 + int(status.Signal()), Signal: int(status.Signal())}
 	}
-	return Exit{Code: status.ExitStatus()}
+	return api.Exit{Code: status.ExitStatus()}
 }

@@ -3,7 +3,6 @@ package container
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"slices"
@@ -11,20 +10,13 @@ import (
 	"github.com/moby/sys/user"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"podns/internal/final"
+	"podns/shim/api"
 	"podns/shim/rootfs"
 )
 
-// User is who a task runs as, in the terms of its own /etc/passwd and /etc/group.
-type User struct {
-	Name   string   `json:"name,omitempty"` // user or user:group, by name or number; empty is root
-	Groups []string `json:"groups,omitempty"`
-}
-
-// UserError means that a user or group does not exist, so a retry is futile.
-type UserError struct{ error }
-
-// resolve fills in the process's ids and HOME as docker does.
-func (u User) resolve(root *rootfs.Namespace, process *specs.Process) error {
+// resolveUser fills in the process's ids and HOME as docker does.
+func resolveUser(u api.User, root *rootfs.Namespace, process *specs.Process) error {
 	passwd, err := readDatabase(root, "/etc/passwd")
 	if err != nil {
 		return err
@@ -35,11 +27,11 @@ func (u User) resolve(root *rootfs.Namespace, process *specs.Process) error {
 	}
 	found, err := user.GetExecUser(u.Name, &user.ExecUser{Home: "/"}, bytes.NewReader(passwd), bytes.NewReader(group))
 	if err != nil {
-		return UserError{fmt.Errorf("user %q is not in the image: %w: name one that is, or give a numeric uid:gid", u.Name, err)}
+		return final.Errorf("user %q is not in the image: %w: name one that is, or give a numeric uid:gid", u.Name, err)
 	}
 	added, err := user.GetAdditionalGroups(u.Groups, bytes.NewReader(group))
 	if err != nil {
-		return UserError{fmt.Errorf("group_add: %w: name a group that is in the image, or give a number", err)}
+		return final.Errorf("group_add: %w: name a group that is in the image, or give a number", err)
 	}
 	process.User.UID, process.User.GID = uint32(found.Uid), uint32(found.Gid)
 	for _, gid := range slices.Concat([]int{found.Gid}, found.Sgids, added) {
@@ -50,9 +42,9 @@ func (u User) resolve(root *rootfs.Namespace, process *specs.Process) error {
 	// A negative or huge id in the image's files would wrap, perhaps to root.
 	const maxID = 1<<31 - 1
 	if min(found.Uid, found.Gid) < 0 || max(found.Uid, found.Gid) > maxID {
-		return UserError{fmt.Errorf("user %q has the ids %d:%d, which are out of range", u.Name, found.Uid, found.Gid)}
+		return final.Errorf("user %q has the ids %d:%d, which are out of range", u.Name, found.Uid, found.Gid)
 	}
-	process.Env = WithDefault(process.Env, "HOME", found.Home)
+	process.Env = api.WithDefault(process.Env, "HOME", found.Home)
 	return nil
 }
 
@@ -62,12 +54,12 @@ func readDatabase(root *rootfs.Namespace, path string) ([]byte, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
-		return nil, UserError{err}
+		return nil, final.Mark(err)
 	}
 	defer file.Close()
 	data, err := io.ReadAll(io.LimitReader(file, maxSize+1))
 	if len(data) > maxSize {
-		return nil, UserError{fmt.Errorf("the image's %s is larger than 10 MiB", path)}
+		return nil, final.Errorf("the image's %s is larger than 10 MiB", path)
 	}
 	return data, err
 }

@@ -10,13 +10,14 @@ import (
 
 	"podns/internal/testenv"
 	"podns/netns"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
 func BenchmarkStart(b *testing.B) {
 	for b.Loop() {
 		b.StopTimer()
-		config := discovery.PodConfig{NetNS: testenv.NetNS(b), DNS: true, Namespace: "default"}
+		config := api.Discovery{NetNS: testenv.NetNS(b), DNS: true, Namespace: "default"}
 		b.StartTimer()
 		p, err := discovery.Start(config, nil)
 		b.StopTimer()
@@ -31,7 +32,7 @@ func BenchmarkCachedAnswer(b *testing.B) {
 	const name = "web.default.service.nomad"
 	agent, socket := newNode(b)
 	agent.set("default", "web", "10.0.0.1:80")
-	p := startPod(b, socket, discovery.PodConfig{})
+	p := startPod(b, socket, api.Discovery{})
 	daemon(b, "nsenter", "--net="+p.config.NetNS, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv",
 		"--no-hosts", "--bind-interfaces", "--listen-address=127.0.0.1", "--host-record="+name+",10.0.0.1")
 	query, err := new(dns.Msg).SetQuestion(name+".", dns.TypeA).Pack()
@@ -63,7 +64,7 @@ func BenchmarkCachedAnswer(b *testing.B) {
 
 func BenchmarkUpstream(b *testing.B) {
 	agent, socket := newNode(b)
-	p := startPod(b, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "sink", Port: 7001}}})
+	p := startPod(b, socket, api.Discovery{Upstreams: []api.Upstream{{Service: "sink", Port: 7001}}})
 	sink := p.serveTCP(b, func(conn net.Conn) {
 		fmt.Fprint(conn, "!")
 		if _, err := conn.Read(make([]byte, 1)); err == nil {

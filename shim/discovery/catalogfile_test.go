@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"podns/internal/testenv"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
@@ -14,7 +15,7 @@ func TestCatalogFileFollowsServicesButNoLinks(t *testing.T) {
 	agent, socket := newNode(t)
 	agent.set("billing", "api", "[fd00::1]:90")
 	agent.set("secret", "vault", "10.0.0.3:1")
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}, Catalog: []string{"*"}})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}, Catalog: []string{"*"}})
 	testenv.Must(t, p.catalogHas("["))
 	testenv.Eventually(t, func() error { return p.catalogHas(`"[fd00::1]:90"`) })
 	testenv.Must(t, p.catalogHas(`"tags": ",a,b,"`))
@@ -40,9 +41,9 @@ func TestCatalogFileFollowsServicesButNoLinks(t *testing.T) {
 }
 
 func TestStartRefusesWhatIsNotGranted(t *testing.T) {
-	for _, config := range []discovery.PodConfig{
+	for _, config := range []api.Discovery{
 		{Namespace: "default", Catalog: []string{"billing"}},
-		{Namespace: "default", NetNS: "unused", Upstreams: []discovery.Upstream{{Service: "api", Namespace: "billing", Port: 1}}},
+		{Namespace: "default", NetNS: "unused", Upstreams: []api.Upstream{{Service: "api", Namespace: "billing", Port: 1}}},
 	} {
 		if _, err := discovery.Start(config, nil); err == nil || !strings.Contains(err.Error(), `lookups = ["billing"]`) {
 			t.Errorf("%+v: got %v", config, err)

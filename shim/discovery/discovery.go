@@ -16,6 +16,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"podns/netns"
+	"podns/shim/api"
 	"podns/shim/discovery/catalog"
 	"podns/shim/discovery/resolver"
 )
@@ -40,41 +41,21 @@ func Probe(ctx context.Context, config CatalogConfig) error {
 	return catalog.Probe(ctx, config)
 }
 
-// PodConfig says what one pod is given.
-type PodConfig struct {
-	// NetNS is the path of the pod's network namespace, with loopback up. It is
-	// empty on the host's network, where there is only the catalog file.
-	NetNS string `json:"netns,omitempty"`
-	// DNS runs a resolver in NetNS.
-	DNS bool `json:"dns,omitempty"`
-	// Namespace is the pod's own Nomad namespace, and Lookups are the others in
-	// which it may find services, or "*".
-	Namespace     string     `json:"namespace"`
-	Lookups       []string   `json:"lookups,omitempty"`
-	Domain        string     `json:"domain,omitempty"`
-	CatalogSocket string     `json:"catalog_socket"`
-	Upstreams     []Upstream `json:"upstreams,omitempty"`
-	// Catalog names the namespaces that are listed in podns/services.json under
-	// AllocDir, which tasks can write. "*" is all that are granted.
-	Catalog  []string `json:"catalog,omitempty"`
-	AllocDir string   `json:"alloc_dir,omitempty"`
-}
-
-func (c PodConfig) grants() catalog.Grants {
+func grants(c api.Discovery) catalog.Grants {
 	return append(catalog.Grants{c.Namespace}, c.Lookups...)
 }
 
-func (c PodConfig) validate() error {
+func validate(c api.Discovery) error {
 	if c.NetNS == "" && len(c.Upstreams) > 0 {
 		return errors.New(`podns_upstreams needs a pod with its own network: give the group network mode "bridge", or the task network_mode = "pod"`)
 	}
 	for _, u := range c.Upstreams {
-		if !c.grants().Allow(cmp.Or(u.Namespace, c.Namespace)) {
+		if !grants(c).Allow(cmp.Or(u.Namespace, c.Namespace)) {
 			return fmt.Errorf("podns_upstreams %q needs lookups = [%q] in an allow block", u, u.Namespace)
 		}
 	}
 	for _, namespace := range c.Catalog {
-		if namespace != catalog.All && !c.grants().Allow(namespace) {
+		if namespace != catalog.All && !grants(c).Allow(namespace) {
 			return fmt.Errorf("podns_catalog needs lookups = [%q] in an allow block", namespace)
 		}
 	}
@@ -83,7 +64,7 @@ func (c PodConfig) validate() error {
 
 // Pod is the running discovery of one pod.
 type Pod struct {
-	config   PodConfig
+	config   api.Discovery
 	event    func(message string)
 	services *catalog.Client
 	dialer   *podDialer
@@ -95,14 +76,14 @@ type Pod struct {
 // Start sets up a pod's discovery, also where an earlier one was killed. When it
 // returns, every port listens and the catalog file exists; it waits for neither
 // the driver nor Nomad. Later trouble is told to event, from any goroutine.
-func Start(config PodConfig, event func(message string)) (_ *Pod, err error) {
-	if err := config.validate(); err != nil {
+func Start(config api.Discovery, event func(message string)) (_ *Pod, err error) {
+	if err := validate(config); err != nil {
 		return nil, err
 	}
 	config.Domain = cmp.Or(config.Domain, DefaultDomain)
 	ctx, stop := context.WithCancel(context.Background())
 	p := &Pod{config: config, event: event, dialer: &podDialer{netNS: config.NetNS}, stop: stop}
-	p.services = catalog.NewClient(config.CatalogSocket, config.grants(), func(reason string) {
+	p.services = catalog.NewClient(config.CatalogSocket, grants(config), func(reason string) {
 		event("Service discovery cannot read Nomad's catalog: " + reason)
 	})
 	defer func() {
@@ -149,23 +130,10 @@ func (p *Pod) Close() {
 	p.dialer.close()
 }
 
-// Stats counts a pod's DNS queries since [Start].
-type Stats struct {
-	// Answered were in the domain of services, whether found or not, or for a service's short name.
-	Answered uint64 `json:"answered"`
-	// Forwarded were answered by another server.
-	Forwarded uint64 `json:"forwarded"`
-	// Failed were malformed, over a limit, or answered by no server.
-	Failed uint64 `json:"failed"`
-}
-
-// Queries is the number of all queries.
-func (s Stats) Queries() uint64 { return s.Answered + s.Forwarded + s.Failed }
-
 // Stats returns the pod's counts.
-func (p *Pod) Stats() Stats {
+func (p *Pod) Stats() api.DNSStats {
 	if p.dns == nil {
-		return Stats{}
+		return api.DNSStats{}
 	}
-	return Stats(p.dns.resolver.Stats())
+	return api.DNSStats(p.dns.resolver.Stats())
 }

@@ -15,7 +15,9 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sync/errgroup"
 
+	"podns/internal/resolvconf"
 	"podns/internal/testenv"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
@@ -27,7 +29,7 @@ func TestRecords(t *testing.T) {
 	agent.set("default", "ext", "db.example.com:5432")
 	agent.set("billing", "api", "[fd00::1]:90")
 	agent.set("secret", "vault", "10.0.0.3:1")
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}})
 	const target = "0a000001.web.default"
 	const webSRV = "NOERROR 1 1 80 " + target + ".service.nomad. 1 1 81 " + target + ".service.nomad. 10.0.0.1"
 	for _, c := range []struct {
@@ -52,10 +54,10 @@ func TestRecords(t *testing.T) {
 			}
 		}
 	}
-	if got := p.Stats(); got != (discovery.Stats{Answered: 20}) {
+	if got := p.Stats(); got != (api.DNSStats{Answered: 20}) {
 		t.Errorf("stats are %+v, want 20 answered", got)
 	}
-	testenv.Must(t, startPod(t, socket, discovery.PodConfig{Lookups: []string{"*"}}).resolves("vault.secret.service.nomad", "NOERROR 10.0.0.3"))
+	testenv.Must(t, startPod(t, socket, api.Discovery{Lookups: []string{"*"}}).resolves("vault.secret.service.nomad", "NOERROR 10.0.0.3"))
 }
 
 func TestRealClientsAgree(t *testing.T) {
@@ -68,7 +70,7 @@ func TestRealClientsAgree(t *testing.T) {
 	}
 	agent.set("default", "many", many...)
 	agent.set("billing", "api", "10.0.0.2:80")
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"*"}})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"*"}})
 	musl := filepath.Join(t.TempDir(), "lookup")
 	testenv.Run(t, "musl-gcc", "-static", "-o", musl, "testdata/lookup.c")
 
@@ -111,14 +113,14 @@ func TestForwardingFollowsTheHostAndTheJob(t *testing.T) {
 	setHostResolvConf(t, "nameserver 127.0.0.53\nsearch corp\noptions edns0 timeout:1 ndots:1\n")
 	serveDNS(t, hostNetNS, "127.0.0.53:53", "192.0.2.1")
 	serveDNS(t, hostNetNS, "127.0.0.54:53", "192.0.2.2")
-	p := startPod(t, socket, discovery.PodConfig{})
+	p := startPod(t, socket, api.Discovery{})
 	// A workload on every address, which the job also names as its server.
 	serveDNS(t, p.config.NetNS, ":53", "192.0.2.3")
 
 	testenv.Must(t, p.resolves("example.com.service.nomad", "NXDOMAIN"))
 	testenv.Must(t, p.resolves("example.com.default.service.nomad", "NXDOMAIN"))
 	testenv.Must(t, p.resolves("example.com", "NOERROR 192.0.2.1"))
-	conf, err := p.ResolvConf(discovery.TaskDNS{Servers: []string{"127.0.0.53"}})
+	conf, err := p.ResolvConf(resolvconf.Task{Servers: []string{"127.0.0.53"}})
 	testenv.Must(t, err)
 	if want := "nameserver 127.53.0.2\nsearch default.service.nomad service.nomad corp\noptions edns0 ndots:1\n"; string(conf) != want {
 		t.Errorf("got %q, want %q", conf, want)
@@ -137,12 +139,12 @@ func TestForwardingFollowsTheHostAndTheJob(t *testing.T) {
 func TestStartsAgainBesideATransparentProxyWithoutIPv6(t *testing.T) {
 	agent, socket := newNode(t)
 	agent.set("default", "web", "10.0.0.1:80")
-	first := startPod(t, socket, discovery.PodConfig{})
+	first := startPod(t, socket, api.Discovery{})
 	first.run(t, "sh", "-ec", `echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6
 		iptables -t nat -A OUTPUT -p tcp ! -d 127.0.0.1 -j REDIRECT --to-ports 15001`)
 	first.Close()
 	listen(t, first.config.NetNS, ":60")
-	p := startPod(t, socket, discovery.PodConfig{NetNS: first.config.NetNS, Upstreams: []discovery.Upstream{{Service: "web", Port: 80}}})
+	p := startPod(t, socket, api.Discovery{NetNS: first.config.NetNS, Upstreams: []api.Upstream{{Service: "web", Port: 80}}})
 	for _, network := range []string{"udp", "tcp"} {
 		testenv.Must(t, p.answers(network, resolverAddr, "web.default.service.nomad", dns.TypeA, "NOERROR 10.0.0.1"))
 	}
@@ -154,7 +156,7 @@ func TestAnswersOutliveTheDriver(t *testing.T) {
 	const name = "web.default.service.nomad"
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)
-	p := startPod(t, socket, discovery.PodConfig{})
+	p := startPod(t, socket, api.Discovery{})
 	testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 	stop()
 	agent.set("default", "web", "10.0.0.2:80")
@@ -174,7 +176,7 @@ func TestAnswersOutliveARestartOfTheServer(t *testing.T) {
 	const name = "web.default.service.nomad"
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)
-	p := startPod(t, socket, discovery.PodConfig{})
+	p := startPod(t, socket, api.Discovery{})
 	testenv.Must(t, p.resolves(name, "NOERROR 10.0.0.1"))
 	stop()
 
@@ -198,7 +200,7 @@ func TestLoadOnNomadDoesNotGrowWithPodsOrQueries(t *testing.T) {
 	agent.set("default", "web", "10.0.0.1:80")
 	pods := make([]*pod, 120)
 	for i := range pods {
-		pods[i] = startPod(t, socket, discovery.PodConfig{Lookups: []string{"*"}})
+		pods[i] = startPod(t, socket, api.Discovery{Lookups: []string{"*"}})
 	}
 	var g errgroup.Group
 	for i, p := range pods {

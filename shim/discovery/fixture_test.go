@@ -23,8 +23,10 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 
+	"podns/internal/resolvconf"
 	"podns/internal/testenv"
 	"podns/netns"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
@@ -143,12 +145,12 @@ func newNode(tb testing.TB) (agent *fakeAgent, socket string) {
 
 type pod struct {
 	*discovery.Pod
-	config discovery.PodConfig
+	config api.Discovery
 	events chan string
 }
 
 // startPod starts a pod of the namespace "default" with a resolver.
-func startPod(tb testing.TB, socket string, config discovery.PodConfig) *pod {
+func startPod(tb testing.TB, socket string, config api.Discovery) *pod {
 	tb.Helper()
 	if config.NetNS == "" {
 		config.NetNS = testenv.NetNS(tb)
@@ -215,7 +217,7 @@ func (p *pod) catalogHas(text string) error {
 // run runs a program as a task of the pod would.
 func (p *pod) run(tb testing.TB, command ...string) string {
 	tb.Helper()
-	conf, err := p.ResolvConf(discovery.TaskDNS{})
+	conf, err := p.ResolvConf(resolvconf.Task{})
 	testenv.Must(tb, err)
 	script := `mount --bind "$0" /etc/resolv.conf && exec "$@"`
 	args := []string{"--net=" + p.config.NetNS, "unshare", "--mount", "sh", "-c", script, tempFile(tb, "conf", string(conf))}

@@ -7,12 +7,12 @@ import (
 	"testing"
 
 	"podns/internal/testenv"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 func TestHAProxyBalancesOverTwoNamespacesThroughSRV(t *testing.T) {
 	agent, socket := newNode(t)
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}})
 	for _, namespace := range []string{"default", "billing"} {
 		agent.set(namespace, "api", p.serveTCP(t, func(conn net.Conn) { fmt.Fprint(conn, namespace) }))
 	}

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/testenv"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 // goLookup is the name under which the test binary is a client of Go's resolver.
@@ -68,7 +68,7 @@ func TestOtherNamesMeanWhatTheyMeanOnTheHost(t *testing.T) {
 	agent.set("billing", "api", "10.0.0.2:80")
 	agent.set("secret", "vault", "10.0.0.3:80")
 	serveOffice(t)
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}})
 	commands := lookupCommands(t)
 
 	for _, options := range []string{"edns0", "ndots:0", "ndots:2"} {
@@ -100,7 +100,7 @@ func TestHostsDomainIsSearchedWhenItsFileNamesNone(t *testing.T) {
 	testenv.Must(t, err)
 	testenv.Must(t, unix.Sethostname([]byte("node.office.test")))
 	t.Cleanup(func() { testenv.Must(t, unix.Sethostname([]byte(hostname))) })
-	p := startPod(t, socket, discovery.PodConfig{})
+	p := startPod(t, socket, api.Discovery{})
 	for search, want := range map[string]string{"": "192.0.2.99", "search .\n": ""} {
 		setHostResolvConf(t, "nameserver 127.0.0.53\n"+search)
 		if host, pod := lookUp(t, runOnHost, "getent ahosts", "wiki"), lookUp(t, p.run, "getent ahosts", "wiki"); host != want || pod != want {
@@ -128,7 +128,7 @@ func TestShortNamesOfServicesNeedNoOtherServer(t *testing.T) {
 		{"www.web.default", dns.TypeA, "SERVFAIL"},
 	} {
 		// A new pod has to wait for the catalog once, and then knows.
-		p := startPod(t, socket, discovery.PodConfig{})
+		p := startPod(t, socket, api.Discovery{})
 		for _, network := range []string{"udp", "udp", "tcp"} {
 			if err := p.answers(network, resolverAddr, c.name, c.qtype, c.want); err != nil {
 				t.Error(err)

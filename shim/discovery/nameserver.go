@@ -12,7 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podns/internal/resolvconf"
 	"podns/netns"
+	"podns/shim/api"
 	"podns/shim/discovery/resolver"
 )
 
@@ -48,7 +50,7 @@ type nameServer struct {
 }
 
 // startNameServer must run in the pod's network namespace.
-func startNameServer(config PodConfig, services resolver.Catalog, dialer *podDialer) (*nameServer, error) {
+func startNameServer(config api.Discovery, services resolver.Catalog, dialer *podDialer) (*nameServer, error) {
 	r, err := resolver.New(config.Domain, config.Namespace, services)
 	if err != nil {
 		return nil, err
@@ -124,7 +126,7 @@ func (s *nameServer) close() {
 // hostServers reads the host's file anew each time. That costs far less than the
 // query that follows, and needs no watcher.
 func hostServers() []netip.AddrPort {
-	servers := readResolvConf(hostResolvConf).servers
+	servers := resolvconf.Read(resolvconf.HostPath).Servers
 	if len(servers) == 0 {
 		servers = []netip.Addr{loopback4()} // as the C library does
 	}

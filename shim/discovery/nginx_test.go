@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"podns/internal/testenv"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
@@ -22,7 +23,7 @@ func TestTheManualsNginxFragmentReachesAnotherNamespace(t *testing.T) {
 	}
 	upstreams, err := discovery.ParseUpstreams(fragment[2])
 	testenv.Must(t, err)
-	p := startPod(t, socket, discovery.PodConfig{Lookups: []string{"billing"}, Upstreams: upstreams})
+	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}, Upstreams: upstreams})
 
 	conf := tempFile(t, "nginx.conf", `daemon off; master_process off; pid nginx.pid; events {}
 		http {

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"podns/internal/testenv"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
@@ -79,7 +80,7 @@ func TestNomadWithoutACLs(t *testing.T) {
 	testenv.Eventually(t, func() error { return discovery.Probe(t.Context(), discovery.CatalogConfig{}) })
 	socket := filepath.Join(t.TempDir(), "s")
 	serveCatalog(t, discovery.CatalogConfig{}, socket)
-	p := startPod(t, socket, discovery.PodConfig{Catalog: []string{"default"}})
+	p := startPod(t, socket, api.Discovery{Catalog: []string{"default"}})
 	runWeb(t, p, 8001)
 	nomad(t, "job", "stop", "-detach", "web")
 	testenv.Eventually(t, func() error { return p.resolves("web.default.service.nomad", "NXDOMAIN") })
@@ -115,7 +116,7 @@ func TestNomadWithTLSAndARotatedToken(t *testing.T) {
 	const stale = "00000000-0000-4000-8000-000000000002"
 	config.TokenFile = tempFile(t, "token", stale)
 	serveCatalog(t, config, dir+"/s")
-	p := startPod(t, dir+"/s", discovery.PodConfig{Catalog: []string{"default"}})
+	p := startPod(t, dir+"/s", api.Discovery{Catalog: []string{"default"}})
 	if event := <-p.events; !strings.Contains(event, "dns.token_file") || strings.Contains(event, stale) {
 		t.Errorf("event is %q", event)
 	}

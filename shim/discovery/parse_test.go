@@ -7,13 +7,15 @@ import (
 	"strings"
 	"testing"
 
+	"podns/internal/resolvconf"
 	"podns/internal/testenv"
+	"podns/shim/api"
 	"podns/shim/discovery"
 )
 
 func TestParseUpstreams(t *testing.T) {
 	got, err := discovery.ParseUpstreams(" cache:6379,, API.Billing:8080 db:1")
-	want := []discovery.Upstream{{Service: "cache", Port: 6379}, {Service: "api", Namespace: "Billing", Port: 8080}, {Service: "db", Port: 1}}
+	want := []api.Upstream{{Service: "cache", Port: 6379}, {Service: "api", Namespace: "Billing", Port: 8080}, {Service: "db", Port: 1}}
 	if err != nil || !slices.Equal(got, want) {
 		t.Errorf("got %v, %v", got, err)
 	}
@@ -41,7 +43,7 @@ func FuzzTaskDNSAddsNoLine(f *testing.F) {
 	f.Add("10.0.0.1", "a\nnameserver 1.1.1.1", "edns0")
 	f.Add("10.0.0.1", "corp", "a b")
 	f.Fuzz(func(t *testing.T, server, search, option string) {
-		conf, _ := discovery.PlainResolvConf(discovery.TaskDNS{Servers: []string{server}, Searches: []string{search}, Options: []string{option}}, true)
+		conf, _ := resolvconf.Plain(resolvconf.Task{Servers: []string{server}, Searches: []string{search}, Options: []string{option}}, true)
 		if text := string(conf); strings.Count(text, "\n") > 3 || len(strings.Fields(text)) > 6 {
 			t.Fatalf("got %q", text)
 		}
@@ -54,7 +56,7 @@ func TestPlainResolvConfLooksBehindTheStub(t *testing.T) {
 	t.Cleanup(func() { testenv.Must(t, os.RemoveAll("/run/systemd/resolve")) })
 	testenv.Must(t, os.WriteFile("/run/systemd/resolve/resolv.conf", []byte("nameserver 192.0.2.1\nnameserver fe80::1%2\n"), 0o600))
 	for hostNetwork, server := range map[bool]string{true: "127.0.0.53", false: "192.0.2.1"} {
-		conf, err := discovery.PlainResolvConf(discovery.TaskDNS{}, hostNetwork)
+		conf, err := resolvconf.Plain(resolvconf.Task{}, hostNetwork)
 		if want := "nameserver " + server + "\noptions edns0\n"; err != nil || string(conf) != want {
 			t.Errorf("got %q, %v; want %q", conf, err, want)
 		}

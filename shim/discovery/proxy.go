@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/accept"
+	"podns/shim/api"
 	"podns/shim/discovery/catalog"
 )
 
@@ -129,5 +130,5 @@ func (x *proxy) candidates(endpoints []catalog.Endpoint) []netip.AddrPort {
 // wouldLoop reports whether an instance's address leads back to one of the pod's upstreams.
 func (x *proxy) wouldLoop(target netip.AddrPort) bool {
 	return (target.Addr().IsLoopback() || target.Addr().IsUnspecified()) &&
-		slices.ContainsFunc(x.pod.config.Upstreams, func(u Upstream) bool { return u.Port == target.Port() })
+		slices.ContainsFunc(x.pod.config.Upstreams, func(u api.Upstream) bool { return u.Port == target.Port() })
 }

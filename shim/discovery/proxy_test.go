@@ -13,12 +13,12 @@ import (
 	"testing"
 
 	"podns/internal/testenv"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
 	agent, socket := newNode(t)
-	p := startPod(t, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "cache", Port: 6379}}})
+	p := startPod(t, socket, api.Discovery{Upstreams: []api.Upstream{{Service: "cache", Port: 6379}}})
 	// An instance says its name at once, and again after the client's end of file.
 	instance := func(name string) string {
 		return p.serveTCP(t, func(conn net.Conn) {
@@ -72,7 +72,7 @@ func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {
 // without CAP_SYS_RESOURCE, in any pod, gets pipes of 8 KiB.
 func TestUpstreamCarriesAllBytesAndHoldsNoPipes(t *testing.T) {
 	agent, socket := newNode(t)
-	p := startPod(t, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "echo", Port: 7}}})
+	p := startPod(t, socket, api.Discovery{Upstreams: []api.Upstream{{Service: "echo", Port: 7}}})
 	agent.set("default", "echo", p.serveTCP(t, func(conn net.Conn) {
 		_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}) // without splicing
 	}))

@@ -6,7 +6,7 @@ import (
 	"github.com/miekg/dns"
 
 	"podns/internal/testenv"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 func TestNamesOutliveATasksFirewall(t *testing.T) {
@@ -20,7 +20,7 @@ func TestNamesOutliveATasksFirewall(t *testing.T) {
 		"nft 'add table ip podns-dns { flags dormant; }' || true",
 		"iptables -t raw -A OUTPUT -j ACCEPT && iptables-save | iptables-restore && iptables -t raw -F",
 	} {
-		p := startPod(t, socket, discovery.PodConfig{})
+		p := startPod(t, socket, api.Discovery{})
 		p.run(t, "sh", "-c", script)
 		for _, network := range []string{"udp", "tcp"} {
 			if err := p.answers(network, resolverAddr, "web.default.service.nomad", dns.TypeA, "NOERROR 10.0.0.1"); err != nil {
@@ -38,7 +38,7 @@ func TestTableWithoutAnOwnerIsReplaced(t *testing.T) {
 	testenv.Run(t, "nsenter", "--net="+netNS, "nft", `add table ip podns-dns
 		add chain ip podns-dns output { type filter hook output priority raw; }
 		add rule ip podns-dns output udp dport 53 udp dport set 66`)
-	p := startPod(t, socket, discovery.PodConfig{NetNS: netNS})
+	p := startPod(t, socket, api.Discovery{NetNS: netNS})
 	testenv.Must(t, p.resolves("web.default.service.nomad", "NOERROR 10.0.0.1"))
 	p.run(t, "nft", "flush", "ruleset")
 	testenv.Must(t, p.resolves("web.default.service.nomad", "NOERROR 10.0.0.1"))

@@ -13,7 +13,7 @@ import (
 
 	"podns/internal/testenv"
 	"podns/netns"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 // upstreamLimit is how many connections one upstream carries at once.
@@ -30,7 +30,7 @@ type stallingPod struct {
 func startStallingPod(t *testing.T, handle func(net.Conn)) *stallingPod {
 	agent, socket := newNode(t)
 	p := &stallingPod{resume: make(chan struct{})}
-	p.pod = startPod(t, socket, discovery.PodConfig{Upstreams: []discovery.Upstream{{Service: "slow", Port: 1}, {Service: "quick", Port: 2}}})
+	p.pod = startPod(t, socket, api.Discovery{Upstreams: []api.Upstream{{Service: "slow", Port: 1}, {Service: "quick", Port: 2}}})
 	agent.set("default", "slow", p.serveTCP(t, func(conn net.Conn) {
 		p.accepted.Add(1)
 		select {

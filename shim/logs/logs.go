@@ -18,24 +18,8 @@ import (
 
 	"podns/internal/drain"
 	"podns/internal/nofollow"
+	"podns/shim/api"
 )
-
-// Spec says where one of a task's two outputs goes. The zero Spec discards it.
-type Spec struct {
-	Dir    string `json:"dir,omitempty"`
-	Prefix string `json:"prefix,omitempty"` // of the files' names, such as "web.stdout."
-	FIFO   string `json:"fifo,omitempty"`   // logmon's, in Dir; without one, the files are written here
-	Limits Limits `json:"limits"`
-	// Standby, without FIFO, is the name that one would have if Nomad were to start a
-	// logmon after all, as it does when built-in logs are turned off under the task.
-	Standby string `json:"standby,omitempty"`
-}
-
-// Limits bound the files that podns writes itself.
-type Limits struct {
-	Files    int   `json:"files"`
-	FileSize int64 `json:"file_size"`
-}
 
 // logmonPatience is how long logmon may take to open its FIFO, or to read the start or
 // the end of the output.
@@ -46,7 +30,7 @@ const floodBuffer = 256 << 10
 
 // Stream is one output being copied.
 type Stream struct {
-	spec   Spec
+	spec   api.Log
 	source *drain.Reader
 	warn   func(string)
 	done   chan struct{}
@@ -60,7 +44,7 @@ type Stream struct {
 }
 
 // Copy takes source and copies it in the background. warn hears of lost output.
-func Copy(spec Spec, source *os.File, warn func(string)) (*Stream, error) {
+func Copy(spec api.Log, source *os.File, warn func(string)) (*Stream, error) {
 	s := &Stream{spec: spec, source: drain.NewReader(source), warn: warn, done: make(chan struct{})}
 	if spec.Dir != "" {
 		var err error

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/testenv"
+	"podns/shim/api"
 )
 
 const prefix = "web.stdout."
@@ -26,7 +27,7 @@ type output struct {
 	warnings chan string
 }
 
-func open(t *testing.T, spec Spec) *output {
+func open(t *testing.T, spec api.Log) *output {
 	t.Helper()
 	source, sink, err := os.Pipe()
 	testenv.Must(t, err)
@@ -65,7 +66,7 @@ func files(t *testing.T, dir string) (contents []string) {
 
 func TestNoLineIsLostOrSplitAcrossRotationsAndRestarts(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 1000, FileSize: 100 << 10}}
+	spec := api.Log{Dir: t.TempDir(), Limits: api.LogLimits{Files: 1000, FileSize: 100 << 10}}
 	var all strings.Builder
 	for range 5 {
 		var text bytes.Buffer
@@ -91,7 +92,7 @@ func TestNoLineIsLostOrSplitAcrossRotationsAndRestarts(t *testing.T) {
 }
 
 func TestOnlyTheNewestFilesStayEvenWithoutLineBreaks(t *testing.T) {
-	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 2, FileSize: 4}}
+	spec := api.Log{Dir: t.TempDir(), Limits: api.LogLimits{Files: 2, FileSize: 4}}
 	o := open(t, spec)
 	o.print(t, "aaaabbbbccccdd")
 	o.stream.Finish()
@@ -109,7 +110,7 @@ func TestPlantedFilesArePassedOver(t *testing.T) {
 		"directory":        func(_, path string) error { return os.Mkdir(path, 0o777) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
+			spec := api.Log{Dir: t.TempDir(), FIFO: ".fifo", Limits: api.LogLimits{Files: 10, FileSize: 100}}
 			victim := filepath.Join(t.TempDir(), "victim")
 			testenv.Must(t, os.WriteFile(victim, nil, 0o600))
 			testenv.Must(t, plant(victim, filepath.Join(spec.Dir, prefix+"0")))
@@ -135,7 +136,7 @@ func TestLinkedDirectoryIsRefused(t *testing.T) {
 	source, sink, err := os.Pipe()
 	testenv.Must(t, err)
 	defer sink.Close()
-	if _, err := Copy(Spec{Dir: link}, source, nil); err == nil || !strings.Contains(err.Error(), "symbolic link") {
+	if _, err := Copy(api.Log{Dir: link}, source, nil); err == nil || !strings.Contains(err.Error(), "symbolic link") {
 		t.Fatalf("got %v", err)
 	}
 }
@@ -163,9 +164,9 @@ func TestOutputGoesToFilesOnceLogmonDies(t *testing.T) {
 }
 
 // withFIFO returns a spec for logmon, and a way to open the FIFO as that does.
-func withFIFO(t *testing.T) (Spec, func() *os.File) {
+func withFIFO(t *testing.T) (api.Log, func() *os.File) {
 	t.Helper()
-	spec := Spec{Dir: t.TempDir(), FIFO: ".fifo", Limits: Limits{Files: 10, FileSize: 100}}
+	spec := api.Log{Dir: t.TempDir(), FIFO: ".fifo", Limits: api.LogLimits{Files: 10, FileSize: 100}}
 	path := filepath.Join(spec.Dir, spec.FIFO)
 	testenv.Must(t, unix.Mkfifo(path, 0o600))
 	return spec, func() *os.File {
@@ -228,7 +229,7 @@ func TestUnwritableDirectoryCostsNoOlderLog(t *testing.T) {
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, prefix+"0"), []byte("before\n"), 0o644))
 	testenv.Must(t, unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 
-	o := open(t, Spec{Dir: dir, Limits: Limits{Files: 10, FileSize: 100}})
+	o := open(t, api.Log{Dir: dir, Limits: api.LogLimits{Files: 10, FileSize: 100}})
 	o.print(t, "dropped\n")
 	<-o.warnings
 	testenv.Must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, ""))
@@ -241,7 +242,7 @@ func TestUnwritableDirectoryCostsNoOlderLog(t *testing.T) {
 
 func TestFullDiskDropsOutputUntilThereIsRoom(t *testing.T) {
 	testenv.Root(t)
-	spec := Spec{Dir: t.TempDir(), Limits: Limits{Files: 10, FileSize: 10 << 20}}
+	spec := api.Log{Dir: t.TempDir(), Limits: api.LogLimits{Files: 10, FileSize: 10 << 20}}
 	testenv.Must(t, unix.Mount("tmpfs", spec.Dir, "tmpfs", 0, "size=64k"))
 	t.Cleanup(func() { testenv.Must(t, unix.Unmount(spec.Dir, unix.MNT_DETACH)) })
 

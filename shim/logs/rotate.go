@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/nofollow"
+	"podns/shim/api"
 )
 
 // rotator writes <prefix>0, <prefix>1, … as Nomad's logmon does, which is how
@@ -23,7 +24,7 @@ import (
 type rotator struct {
 	dir    *os.File
 	prefix string
-	limits Limits
+	limits api.LogLimits
 
 	file  *os.File // nil until the first write, and after a rotation
 	index int
@@ -33,7 +34,7 @@ type rotator struct {
 // lineWindow is how near its limit a file ends at the next line break.
 const lineWindow = 32 << 10
 
-func newRotator(dir *os.File, prefix string, limits Limits) *rotator {
+func newRotator(dir *os.File, prefix string, limits api.LogLimits) *rotator {
 	r := &rotator{dir: dir, prefix: prefix, limits: limits}
 	if indexes := r.indexes(); len(indexes) > 0 {
 		r.index = slices.Max(indexes)

@@ -5,28 +5,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/nofollow"
+	"podns/shim/api"
 )
-
-// CreateOption among a bind mount's options makes a missing source a directory.
-const CreateOption = "x-podns.create"
-
-// ProtectOption followed by the name of a directory in a bind mount's source makes
-// that read-only. A second mount would not do: links in an image can lead it astray.
-const ProtectOption = "x-podns.protect="
-
-// IsBind reports whether m is a bind mount.
-func IsBind(m specs.Mount) bool {
-	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
-}
 
 // clone returns a detached copy of the mounts at source.
 func clone(source string, options []string) (tree *os.File, err error) {
 	var file *os.File
-	if slices.Contains(options, CreateOption) {
+	if slices.Contains(options, api.CreateOption) {
 		file, err = nofollow.MkdirAll(source)
 	} else {
 		file, err = nofollow.Open(source, unix.O_PATH)
@@ -72,10 +60,10 @@ func cloneFile(file *os.File, options []string) (*os.File, error) {
 	return tree, nil
 }
 
-// protect applies any [ProtectOption] to a tree that has been attached.
+// protect applies any [api.ProtectOption] to a tree that has been attached.
 func protect(tree *os.File, options []string) error {
 	for _, option := range options {
-		name, ok := strings.CutPrefix(option, ProtectOption)
+		name, ok := strings.CutPrefix(option, api.ProtectOption)
 		if !ok {
 			continue
 		}

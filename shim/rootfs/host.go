@@ -7,15 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
-)
 
-// Host is a root that shows some of the host's paths, read-only. Nothing is copied.
-type Host struct {
-	Paths []string `json:"paths"` // absolute and clean; those that the host lacks are left out
-	// TaskDir is needed by mounts with [LiveOption].
-	TaskDir *TaskDir `json:"task_dir,omitempty"`
-}
+	"podns/internal/paths"
+	"podns/shim/api"
+)
 
 // hostEntry is a path of a host root: a tree to mount there, or else a link.
 type hostEntry struct {
@@ -23,14 +18,14 @@ type hostEntry struct {
 	tree       *os.File
 }
 
-func (n *Namespace) gatherHost(h *Host) (func(string) error, error) {
+func (n *Namespace) gatherHost(h *api.HostRoot) (func(string) error, error) {
 	var (
 		entries []hostEntry
 		placed  []string
 	)
 	// Sorting puts a directory before what it holds.
 	for _, path := range slices.Sorted(slices.Values(h.Paths)) {
-		if Covers(placed, path) {
+		if paths.Covers(placed, path) {
 			continue
 		}
 		source, err := filepath.EvalSymlinks(path)
@@ -39,7 +34,7 @@ func (n *Namespace) gatherHost(h *Host) (func(string) error, error) {
 		}
 		// A link such as /bin stays one, so that relative links beneath it still work.
 		entry := hostEntry{path: path, link: source}
-		if err == nil && (source == path || !Covers(h.Paths, source)) {
+		if err == nil && (source == path || !paths.Covers(h.Paths, source)) {
 			entry.tree, err = n.clone(source, "ro", "nosuid", "nodev")
 		}
 		if err != nil {
@@ -65,11 +60,4 @@ func (e hostEntry) place(target string) error {
 		return os.Symlink(e.link, target)
 	}
 	return attach(e.tree, target)
-}
-
-// Covers reports whether a clean path is one of dirs, or lies beneath one.
-func Covers(dirs []string, path string) bool {
-	return slices.ContainsFunc(dirs, func(dir string) bool {
-		return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
-	})
 }

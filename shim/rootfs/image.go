@@ -14,14 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/nofollow"
+	"podns/shim/api"
 )
-
-// Image is a writable overlay on an image's layers. Nothing is copied.
-type Image struct {
-	Layers  []string `json:"layers"`  // topmost first, in one directory, with none of ",:\" in their names
-	Scratch string   `json:"scratch"` // an empty directory for what the task writes
-	Volumes []string `json:"volumes,omitempty"`
-}
 
 // Where an image's two directories are attached, beside the root.
 const (
@@ -29,7 +23,7 @@ const (
 	scratchName = "scratch"
 )
 
-func (n *Namespace) gatherImage(im *Image) (func(string) error, error) {
+func (n *Namespace) gatherImage(im *api.ImageRoot) (func(string) error, error) {
 	layers, layersErr := n.clone(filepath.Dir(im.Layers[0]), "bind")
 	scratch, scratchErr := n.clone(im.Scratch, "bind")
 	return func(root string) error {
@@ -109,7 +103,7 @@ func (n *Namespace) stageVolumes(volumes []string) error {
 func (n *Namespace) volume(volume, plain string) (*os.File, error) {
 	dir, err := n.Open(volume, fs.ModeDir)
 	if errors.Is(err, fs.ErrNotExist) {
-		return clone(plain, []string{CreateOption})
+		return clone(plain, []string{api.CreateOption})
 	} else if err != nil {
 		return nil, err
 	}

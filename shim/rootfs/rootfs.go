@@ -22,21 +22,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/netns"
+	"podns/shim/api"
 )
-
-// Spec describes a root filesystem: exactly one of Host and Image.
-type Spec struct {
-	Host  *Host  `json:"host,omitempty"`
-	Image *Image `json:"image,omitempty"`
-	// Files are mounted over the root, by path. They live in memory and end with the task.
-	Files         map[string]string `json:"files,omitempty"`
-	ReadonlyFiles bool              `json:"readonly_files,omitempty"`
-	// Template is the result of [Template]. Without one, the host's mounts are copied.
-	Template string `json:"template,omitempty"`
-}
-
-// Origin is the mount namespace that the task's starts as a copy of.
-func (s Spec) Origin() string { return cmp.Or(s.Template, "/proc/self/ns/mnt") }
 
 // Namespace is a prepared mount namespace. It lasts until Close, or while a process is in it.
 type Namespace struct {
@@ -54,7 +41,7 @@ type Namespace struct {
 // Prepare builds a root filesystem under dir, an empty directory that stays empty
 // on the host. Of mounts with one destination the last wins. Sources of bind mounts
 // must be free of symbolic links, and are pinned before this returns.
-func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err error) {
+func Prepare(dir string, spec api.Root, mounts []specs.Mount) (_ *Namespace, err error) {
 	n := &Namespace{dir: dir}
 	defer func() {
 		if err != nil {
@@ -68,7 +55,7 @@ func Prepare(dir string, spec Spec, mounts []specs.Mount) (_ *Namespace, err err
 	}
 	trees := make([]*os.File, len(mounts))
 	for i, m := range mounts {
-		if IsBind(m) {
+		if api.IsBind(m) {
 			if trees[i], err = n.clone(m.Source, m.Options...); err != nil {
 				return nil, fmt.Errorf("mount %q at %q: %w", m.Source, m.Destination, err)
 			}
@@ -119,7 +106,7 @@ func (n *Namespace) add(m specs.Mount, tree *os.File, v *view) (err error) {
 	}
 	if v != nil {
 		if tree, err = v.repeat(m, tree); err != nil {
-			return fmt.Errorf("mount %q in %s: %w", m.Destination, TaskDirView, err)
+			return fmt.Errorf("mount %q in %s: %w", m.Destination, api.TaskDirView, err)
 		}
 	}
 	if tree == nil {
@@ -136,7 +123,7 @@ func (n *Namespace) clone(source string, options ...string) (*os.File, error) {
 }
 
 // gather clones what a root is made of, and returns how to make it from that.
-func (n *Namespace) gather(spec Spec) (fill func(root string) error, err error) {
+func (n *Namespace) gather(spec api.Root) (fill func(root string) error, err error) {
 	switch {
 	case spec.Image != nil:
 		return n.gatherImage(spec.Image)
@@ -148,25 +135,14 @@ func (n *Namespace) gather(spec Spec) (fill func(root string) error, err error) 
 }
 
 func (n *Namespace) build(fill func(root string) error) error {
-	if err := mountStaging(n.dir); err != nil {
+	if err := netns.Stage(n.dir); err != nil {
 		return err
 	}
-	root := filepath.Join(n.dir, RootName)
+	root := filepath.Join(n.dir, api.RootName)
 	if err := os.Mkdir(root, 0o755); err != nil {
 		return err
 	}
 	return fill(root)
-}
-
-// mountStaging cuts a new namespace off from the host, and gives it somewhere to build.
-func mountStaging(dir string) error {
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
-		return fmt.Errorf("detach from the host's mounts: %w", err)
-	}
-	if err := unix.Mount("tmpfs", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=4m"); err != nil {
-		return fmt.Errorf("mount tmpfs on %q: %w", dir, err)
-	}
-	return nil
 }
 
 func (n *Namespace) openRoot(root string) (err error) {
@@ -174,11 +150,7 @@ func (n *Namespace) openRoot(root string) (err error) {
 	return err
 }
 
-// RootName is the root's name in the directory given to [Prepare]. libcontainer
-// wants an empty directory of that name on the host as well.
-const RootName = "root"
-
-func (n *Namespace) stageFiles(spec Spec) error {
+func (n *Namespace) stageFiles(spec api.Root) error {
 	options := []string{"bind"}
 	if spec.ReadonlyFiles {
 		options = append(options, "ro")
@@ -216,7 +188,7 @@ func order(mounts []specs.Mount) (kept []specs.Mount) {
 		kept = slices.DeleteFunc(kept, func(earlier specs.Mount) bool {
 			// Another /dev brings its own pts, shm and mqueue.
 			return earlier.Destination == m.Destination ||
-				m.Destination == "/dev" && IsBind(m) && strings.HasPrefix(earlier.Destination, "/dev/")
+				m.Destination == "/dev" && api.IsBind(m) && strings.HasPrefix(earlier.Destination, "/dev/")
 		})
 		kept = append(kept, m)
 	}
@@ -227,7 +199,7 @@ func order(mounts []specs.Mount) (kept []specs.Mount) {
 }
 
 // Path is where another process can open the namespace.
-func (n *Namespace) Path() string { return fdPath(n.handle) }
+func (n *Namespace) Path() string { return netns.PathOf(n.handle) }
 
 // Close lets go of the namespace.
 func (n *Namespace) Close() {

@@ -15,26 +15,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/nofollow"
+	"podns/internal/paths"
+	"podns/shim/api"
 )
 
-// LiveOption on the mount of a file of [TaskDir], at the same path in the root, has the
-// task see any file that is renamed over it. A mount would stay with the old file, so the
-// root gets a link into [TaskDirView] instead. Shims that lack the option make the mount.
-const LiveOption = "x-podns.live"
-
-// TaskDirView is where a root with such links has its [TaskDir]. The view is read-only,
-// and has the root's mounts too: a path in it opens no more than the same path in the
-// root, and a program that resolves its own link finds its volumes beside it.
-const TaskDirView = "/.podns-task"
-
-// TaskDir is a directory of the host whose entries appear in a [Host] root. It cannot be
-// the root itself: a sibling that may write there could then move the task's /proc.
-type TaskDir struct {
-	Path   string `json:"path"`
-	Hidden string `json:"hidden"` // a directory in it that is not for the task
-}
-
-// view is what [TaskDirView] is made of. Paths are relative to the task's directory.
+// view is what [api.TaskDirView] is made of. Paths are relative to the task's directory.
 type view struct {
 	n        *Namespace
 	tree     *os.File
@@ -45,8 +30,8 @@ type view struct {
 }
 
 // gatherView returns the view that the live ones among mounts need, if any, and the other mounts in order.
-func (n *Namespace) gatherView(h *Host, mounts []specs.Mount) (_ *view, others []specs.Mount, err error) {
-	isLive := func(m specs.Mount) bool { return slices.Contains(m.Options, LiveOption) }
+func (n *Namespace) gatherView(h *api.HostRoot, mounts []specs.Mount) (_ *view, others []specs.Mount, err error) {
+	isLive := func(m specs.Mount) bool { return slices.Contains(m.Options, api.LiveOption) }
 	if h == nil || h.TaskDir == nil || !slices.ContainsFunc(mounts, isLive) {
 		return nil, mounts, nil
 	}
@@ -58,7 +43,7 @@ func (n *Namespace) gatherView(h *Host, mounts []specs.Mount) (_ *view, others [
 	var placed []string
 	for _, m := range order(mounts) {
 		name := m.Destination[1:]
-		inPlace := IsBind(m) && m.Source == filepath.Join(h.TaskDir.Path, name) && !Covers(placed, m.Destination)
+		inPlace := api.IsBind(m) && m.Source == filepath.Join(h.TaskDir.Path, name) && !paths.Covers(placed, m.Destination)
 		if inPlace && isLive(m) {
 			if v.writable[name], err = n.clone(m.Source, m.Options...); err != nil {
 				return nil, nil, fmt.Errorf("mount %q at %q: %w", m.Source, m.Destination, err)
@@ -73,7 +58,7 @@ func (n *Namespace) gatherView(h *Host, mounts []specs.Mount) (_ *view, others [
 
 // place puts the view and its links in a root. It returns those of files that no link replaces.
 func (v *view) place(root string, files map[string]string) (map[string]string, error) {
-	if err := errors.Join(attach(v.tree, filepath.Join(root, TaskDirView)), v.hide(v.hidden)); err != nil {
+	if err := errors.Join(attach(v.tree, filepath.Join(root, api.TaskDirView)), v.hide(v.hidden)); err != nil {
 		return nil, err
 	}
 	for name, tree := range v.writable {
@@ -88,7 +73,7 @@ func (v *view) place(root string, files map[string]string) (map[string]string, e
 	defer dir.Close()
 	files = maps.Clone(files)
 	for _, name := range v.links {
-		if err := errors.Join(dir.MkdirAll(path.Dir(name), 0o755), dir.Symlink(path.Join(TaskDirView, name), name)); err != nil {
+		if err := errors.Join(dir.MkdirAll(path.Dir(name), 0o755), dir.Symlink(path.Join(api.TaskDirView, name), name)); err != nil {
 			return nil, err
 		}
 		delete(files, "/"+name)
@@ -115,7 +100,7 @@ func (v *view) hide(name string) error {
 			return err
 		}
 	}
-	empty, err := v.n.clone(source, CreateOption, "ro")
+	empty, err := v.n.clone(source, api.CreateOption, "ro")
 	if err != nil {
 		return err
 	}
@@ -127,10 +112,10 @@ func (v *view) hide(name string) error {
 // new for a tmpfs. Were this left to libcontainer, it would follow the task's links.
 func (v *view) repeat(m specs.Mount, tree *os.File) (*os.File, error) {
 	name := m.Destination[1:]
-	if Covers([]string{"/proc", "/sys", "/dev", TaskDirView}, m.Destination) || tree == nil && m.Type != "tmpfs" {
+	if paths.Covers([]string{"/proc", "/sys", "/dev", api.TaskDirView}, m.Destination) || tree == nil && m.Type != "tmpfs" {
 		return tree, nil
 	}
-	above := slices.IndexFunc(v.repeated, func(dir string) bool { return Covers([]string{dir}, name) })
+	above := slices.IndexFunc(v.repeated, func(dir string) bool { return paths.Covers([]string{dir}, name) })
 	isDir, mode := true, uint32(0o1777)
 	switch {
 	case tree != nil:
@@ -145,7 +130,7 @@ func (v *view) repeat(m specs.Mount, tree *os.File) (*os.File, error) {
 		mode = modeAt(v.n.Root, name, mode)
 	}
 
-	perm := uint32(unix.S_ISVTX | 0o755) // see IsMountPoint
+	perm := uint32(unix.S_ISVTX | 0o755) // see api.IsMountPoint
 	if above >= 0 {
 		perm = 0o755 // the root uses this mount point too
 	}
@@ -215,13 +200,6 @@ func (v *view) mountPoint(name string, isDir bool, perm uint32) (*os.File, fs.Fi
 		return nil, nil, err
 	}
 	return file, info, nil
-}
-
-// IsMountPoint reports whether an entry of a [TaskDir] was made only for [TaskDirView] to
-// mount on. Such entries outlast a restart, so a mode that has no other use marks them.
-func IsMountPoint(entry fs.DirEntry) bool {
-	info, err := entry.Info()
-	return err == nil && (info.Mode() == fs.ModeDir|fs.ModeSticky|0o755 || info.Mode() == fs.ModeSticky|0o644)
 }
 
 // modeAt returns the mode of a directory in dir, which a tmpfs over it inherits, or else fallback.

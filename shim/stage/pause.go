@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/netns"
+	"podns/shim/api"
 )
 
 // Pause holds a pid namespace open. It ends when its creator does.
@@ -25,7 +26,7 @@ type Pause struct {
 // Since anyone may read /proc/1/net, it runs in the network namespace at netNS,
 // or in an empty one of its own.
 func StartPause(exe *os.File, emptyDir, netNS string) (*Pause, error) {
-	near, far, err := Socket()
+	near, far, err := api.SocketPair()
 	if err != nil {
 		return nil, err
 	}

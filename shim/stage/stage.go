@@ -21,32 +21,16 @@ import (
 	"strings"
 	"unsafe"
 
+	"podns/internal/final"
+
 	"golang.org/x/sys/unix"
 )
 
 var exePath = fmt.Sprint("/proc/self/fd/", C.EXE_FD)
 
 // Args starts the stage in a process whose first extra files are the sealed binary
-// and the far end of a [Socket].
+// and the far end of a [api.SocketPair].
 func Args() []string { return []string{exePath, C.STAGE_NAME} }
-
-// Socket returns the two ends of a socket for a stage or a pause.
-func Socket() (near, far *os.File, err error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, os.NewSyscallError("socketpair", err)
-	}
-	if err := unix.SetNonblock(fds[0], true); err != nil {
-		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
-	}
-	return os.NewFile(uintptr(fds[0]), "stage"), os.NewFile(uintptr(fds[1]), "stage"), nil
-}
-
-// WallSupported reports whether the kernel has Landlock at ABI 2, which the wall needs.
-func WallSupported() bool {
-	abi, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION)
-	return errno == 0 && abi >= 2
-}
 
 // Plan is what a stage is to do.
 type Plan struct {
@@ -103,11 +87,6 @@ func readReport(socket *os.File) (r report, err error) {
 	return r, err
 }
 
-// CommandError means that the command itself cannot be run, so a retry is futile.
-type CommandError struct{ Command, Problem string }
-
-func (e *CommandError) Error() string { return fmt.Sprintf("command %q %s", e.Command, e.Problem) }
-
 func (p *Plan) explain(step int32, errno unix.Errno) error {
 	switch step {
 	case C.STEP_WALL:
@@ -117,9 +96,9 @@ func (p *Plan) explain(step int32, errno unix.Errno) error {
 	case C.STEP_PRIVILEGES:
 		return fmt.Errorf("drop capabilities: %w", errno)
 	case C.STEP_INTERPRETER:
-		return &CommandError{p.Args[0], "exists, but its interpreter does not: check its #! line, its line endings (CRLF), and that its dynamic loader is in the task's root"}
+		return final.Errorf("command %q %s", p.Args[0], "exists, but its interpreter does not: check its #! line, its line endings (CRLF), and that its dynamic loader is in the task's root")
 	case C.STEP_EXEC:
-		return &CommandError{p.Args[0], p.execProblem(errno)}
+		return final.Errorf("command %q %s", p.Args[0], p.execProblem(errno))
 	default:
 		return fmt.Errorf("prepare the command: %w", errno)
 	}

@@ -1,4 +1,4 @@
-package shim
+package api
 
 import (
 	"encoding/json"
@@ -21,9 +21,9 @@ func wantWhole[T any](t *testing.T, fixture string) (value T) {
 
 func TestFirstProtocolIsStillSpoken(t *testing.T) {
 	for _, fixture := range []string{"v1/start-image.json", "v1/start-host.json"} {
-		if start := wantWhole[request](t, fixture); start.Op != opStart {
-			t.Errorf("%s asks for %q, and a start is now %q", fixture, start.Op, opStart)
+		if start := wantWhole[Request](t, fixture); start.Op != OpStart {
+			t.Errorf("%s asks for %q, and a start is now %q", fixture, start.Op, OpStart)
 		}
 	}
-	wantWhole[[]reply](t, "v1/replies.json")
+	wantWhole[[]Reply](t, "v1/replies.json")
 }

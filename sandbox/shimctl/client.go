@@ -1,4 +1,5 @@
-package shim
+// Package shimctl is the driver's side of a pod's shim: it starts one, calls it, and ends it.
+package shimctl
 
 import (
 	"context"
@@ -8,12 +9,14 @@ import (
 	"io"
 	"net"
 	"path/filepath"
+	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"podns/internal/final"
+	"podns/internal/state"
+	"podns/shim/api"
 
-	"podns/shim/container"
-	"podns/shim/discovery"
+	"golang.org/x/sys/unix"
 )
 
 // ErrGone means that no shim is running for the pod.
@@ -23,7 +26,6 @@ var ErrGone = errors.New("the pod's shim is not running")
 var errSilent = errors.New("the pod's shim did not answer")
 
 const (
-	socketName = "shim.sock"
 	// patience bounds a call that has nothing long to wait for.
 	patience      = 30 * time.Second
 	pingPatience  = 5 * time.Second
@@ -41,7 +43,7 @@ type call struct {
 }
 
 func (c Client) dial() (*net.UnixConn, error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: filepath.Join(c.Dir, socketName)})
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: filepath.Join(c.Dir, api.SocketName)})
 	if errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT) {
 		return nil, ErrGone
 	}
@@ -49,20 +51,41 @@ func (c Client) dial() (*net.UnixConn, error) {
 }
 
 // open sends a request. The call ends with ctx.
-func (c Client) open(ctx context.Context, req request, stdio container.Stdio) (*call, error) {
+func (c Client) open(ctx context.Context, req api.Request, stdio api.Stdio) (*call, error) {
+	if err := c.require(req.Needs()); err != nil {
+		return nil, err
+	}
 	conn, err := c.dial()
 	if err != nil {
 		return nil, err
 	}
 	call := &call{conn: conn, replies: json.NewDecoder(conn), release: context.AfterFunc(ctx, func() { conn.Close() })}
-	if err := errors.Join(writeHeader(conn, stdio), json.NewEncoder(conn).Encode(req)); err != nil {
+	if err := errors.Join(api.WriteHeader(conn, state.Version(req.Needs()), stdio), json.NewEncoder(conn).Encode(req)); err != nil {
 		call.close()
 		return nil, fmt.Errorf("call the pod's shim: %w", err)
 	}
 	return call, nil
 }
 
-func (c *call) next() (r reply, err error) {
+// require finds out what the shim can do, to name what it lacks. The request's version
+// is what keeps a shim of the first release from ignoring its needs.
+func (c Client) require(needs []state.Feature) error {
+	if len(needs) == 0 {
+		return nil
+	}
+	r, err := c.ask(api.Request{Op: api.OpFeatures}, patience)
+	if err != nil && !errors.Is(err, api.ErrNoTask) {
+		return err
+	}
+	for _, feature := range needs {
+		if !slices.Contains(r.Features, feature) {
+			return final.Errorf("the task needs %q, which the pod's shim lacks, being from an earlier podns: replace the allocation", feature)
+		}
+	}
+	return nil
+}
+
+func (c *call) next() (r api.Reply, err error) {
 	if err := c.replies.Decode(&r); err != nil {
 		return r, fmt.Errorf("the pod's shim died or did not answer: %w", err)
 	}
@@ -77,15 +100,15 @@ func (c *call) close() {
 	c.conn.Close()
 }
 
-func (c Client) ask(req request, timeout time.Duration) (reply, error) {
+func (c Client) ask(req api.Request, timeout time.Duration) (api.Reply, error) {
 	return c.askUntil(context.Background(), req, timeout)
 }
 
-func (c Client) askUntil(ctx context.Context, req request, timeout time.Duration) (reply, error) {
+func (c Client) askUntil(ctx context.Context, req api.Request, timeout time.Duration) (api.Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var r reply
-	call, err := c.open(ctx, req, container.Stdio{})
+	var r api.Reply
+	call, err := c.open(ctx, req, api.Stdio{})
 	if err == nil {
 		defer call.close()
 		r, err = call.next()
@@ -100,7 +123,7 @@ func (c Client) askUntil(ctx context.Context, req request, timeout time.Duration
 // answering, rather than because of one task or for a reason of the caller's own.
 func (c Client) Stuck(err error) bool {
 	if errors.Is(err, errSilent) {
-		_, err = c.ask(request{Op: opStats}, pingPatience)
+		_, err = c.ask(api.Request{Op: api.OpStats}, pingPatience)
 	}
 	return errors.Is(err, errSilent)
 }
@@ -116,9 +139,9 @@ func (c Client) Running() bool {
 
 // Start starts a task, in place of any earlier one with that key, and returns its pid.
 // The shim gives up if ctx ends.
-func (c Client) Start(ctx context.Context, key string, task *Task) (int, error) {
+func (c Client) Start(ctx context.Context, key string, task *api.Task) (int, error) {
 	began := time.Now()
-	r, err := c.askUntil(ctx, request{Op: opStart, Key: key, Task: task}, startPatience)
+	r, err := c.askUntil(ctx, api.Request{Op: api.OpStart, Key: key, Task: task}, startPatience)
 	if errors.Is(err, errSilent) {
 		err = fmt.Errorf("the task did not start within %v: look for a device's hook or a mount that hangs", time.Since(began).Round(time.Second))
 	}
@@ -127,17 +150,17 @@ func (c Client) Start(ctx context.Context, key string, task *Task) (int, error) 
 
 // Wait waits for a task to end, or for ctx. Meanwhile, news of the pod go to event;
 // each reaches only one of the pod's waiters.
-func (c Client) Wait(ctx context.Context, key string, event func(string)) (Exit, error) {
-	call, err := c.open(ctx, request{Op: opWait, Key: key}, container.Stdio{})
+func (c Client) Wait(ctx context.Context, key string, event func(string)) (api.Exit, error) {
+	call, err := c.open(ctx, api.Request{Op: api.OpWait, Key: key}, api.Stdio{})
 	if err != nil {
-		return Exit{}, err
+		return api.Exit{}, err
 	}
 	defer call.close()
 	for {
 		r, err := call.next()
 		switch {
 		case err != nil:
-			return Exit{}, err
+			return api.Exit{}, err
 		case r.Exit != nil:
 			return *r.Exit, nil
 		case r.Event != "":
@@ -148,19 +171,19 @@ func (c Client) Wait(ctx context.Context, key string, event func(string)) (Exit,
 
 // Signal signals a task's first process.
 func (c Client) Signal(key string, sig unix.Signal) error {
-	_, err := c.ask(request{Op: opSignal, Key: key, Signal: int(sig)}, patience)
+	_, err := c.ask(api.Request{Op: api.OpSignal, Key: key, Signal: int(sig)}, patience)
 	return err
 }
 
-// Kill ends all of a task's processes. reason becomes that of its [Exit].
+// Kill ends all of a task's processes. reason becomes that of its [api.Exit].
 func (c Client) Kill(key, reason string) error {
-	_, err := c.ask(request{Op: opKill, Key: key, Reason: reason}, patience)
+	_, err := c.ask(api.Request{Op: api.OpKill, Key: key, Reason: reason}, patience)
 	return err
 }
 
 // Remove kills a task, waits for it, and has the shim forget it. Already gone counts as done.
 func (c Client) Remove(key string) error {
-	_, err := c.ask(request{Op: opRemove, Key: key}, patience)
+	_, err := c.ask(api.Request{Op: api.OpRemove, Key: key}, patience)
 	if errors.Is(err, ErrGone) {
 		return nil
 	}
@@ -168,17 +191,17 @@ func (c Client) Remove(key string) error {
 }
 
 // DNSStats counts the pod's queries.
-func (c Client) DNSStats() (discovery.Stats, error) {
-	r, err := c.ask(request{Op: opStats}, time.Second)
+func (c Client) DNSStats() (api.DNSStats, error) {
+	r, err := c.ask(api.Request{Op: api.OpStats}, time.Second)
 	if r.DNS == nil {
-		return discovery.Stats{}, err
+		return api.DNSStats{}, err
 	}
 	return *r.DNS, err
 }
 
 // Quit ends the shim and whatever it runs, by force if need be. Already gone counts as done.
 func (c Client) Quit() error {
-	_, err := c.ask(request{Op: opQuit}, patience)
+	_, err := c.ask(api.Request{Op: api.OpQuit}, patience)
 	if errors.Is(err, ErrGone) || errors.Is(err, io.EOF) {
 		return nil
 	}

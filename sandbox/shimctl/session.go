@@ -1,4 +1,4 @@
-package shim
+package shimctl
 
 import (
 	"context"
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/drain"
-	"podns/shim/container"
+	"podns/shim/api"
 )
 
 // Session is a process that is attached to its caller, and killed if the caller goes.
@@ -24,15 +24,15 @@ type Session struct {
 
 // Exec starts a command in a running task.
 func (c Client) Exec(ctx context.Context, key string, args []string, tty bool) (*Session, error) {
-	return c.attach(ctx, request{Op: opExec, Key: key, Args: args}, tty)
+	return c.attach(ctx, api.Request{Op: api.OpExec, Key: key, Args: args}, tty)
 }
 
 // Run starts a task that leaves nothing in the shim once it ends.
-func (c Client) Run(ctx context.Context, key string, task *Task) (*Session, error) {
-	return c.attach(ctx, request{Op: opRun, Key: key, Task: task}, task.Terminal)
+func (c Client) Run(ctx context.Context, key string, task *api.Task) (*Session, error) {
+	return c.attach(ctx, api.Request{Op: api.OpRun, Key: key, Task: task}, task.Terminal)
 }
 
-func (c Client) attach(ctx context.Context, req request, tty bool) (_ *Session, err error) {
+func (c Client) attach(ctx context.Context, req api.Request, tty bool) (_ *Session, err error) {
 	s := &Session{tty: tty}
 	defer func() {
 		if err != nil {
@@ -40,13 +40,13 @@ func (c Client) attach(ctx context.Context, req request, tty bool) (_ *Session, 
 		}
 	}()
 	var (
-		stdio    container.Stdio
-		terminal console
+		stdio    api.Stdio
+		terminal api.Console
 	)
 	if tty {
-		terminal, err = newConsole()
-		defer terminal.close()
-		stdio.Console = terminal.far
+		terminal, err = api.NewConsole()
+		defer terminal.Close()
+		stdio.Console = terminal.Far
 	} else {
 		stdio, err = s.pipes()
 	}
@@ -61,7 +61,7 @@ func (c Client) attach(ctx context.Context, req request, tty bool) (_ *Session, 
 		return nil, err
 	}
 	if tty {
-		if s.stdin, s.slave, err = terminal.open(); err != nil {
+		if s.stdin, s.slave, err = terminal.Open(); err != nil {
 			return nil, err
 		}
 		s.outputs = []*drain.Reader{drain.NewReader(s.stdin)}
@@ -69,7 +69,7 @@ func (c Client) attach(ctx context.Context, req request, tty bool) (_ *Session, 
 	return s, nil
 }
 
-func (s *Session) pipes() (stdio container.Stdio, err error) {
+func (s *Session) pipes() (stdio api.Stdio, err error) {
 	if stdio.In, s.stdin, err = os.Pipe(); err != nil {
 		return stdio, err
 	}
@@ -112,7 +112,7 @@ func (s *Session) Resize(rows, columns uint16) error {
 
 // Wait copies the process's output until it has exited, and ends the session. The
 // two writers may be called at the same time.
-func (s *Session) Wait(stdout, stderr io.Writer) (Exit, error) {
+func (s *Session) Wait(stdout, stderr io.Writer) (api.Exit, error) {
 	defer s.close()
 	var copies sync.WaitGroup
 	for i, output := range s.outputs {
@@ -129,7 +129,7 @@ func (s *Session) Wait(stdout, stderr io.Writer) (Exit, error) {
 	}
 	copies.Wait()
 	if r.Exit == nil {
-		return Exit{}, err
+		return api.Exit{}, err
 	}
 	return *r.Exit, nil
 }

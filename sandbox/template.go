@@ -1,4 +1,4 @@
-package rootfs
+package sandbox
 
 import (
 	"errors"
@@ -17,13 +17,13 @@ var (
 	templates   = map[string]*os.File{} // by the directory that they are for
 )
 
-// Template returns the path of a nearly empty mount namespace, from which [Prepare]
-// can start for the same dir. It lasts as long as this process.
+// template returns the path of a nearly empty mount namespace, from which a shim
+// can start to build roots on dir. It lasts as long as this process.
 //
 // Nomad and podns keep some nine mounts on the host for each pod. A copy of those
 // would be made, read twice and torn down at every start, which on a full node takes
 // several times as long as all the rest.
-func Template(dir string) (string, error) {
+func template(dir string) (string, error) {
 	templatesMu.Lock()
 	defer templatesMu.Unlock()
 	if templates[dir] == nil {
@@ -37,13 +37,13 @@ func Template(dir string) (string, error) {
 			return "", fmt.Errorf("make a template mount namespace: %w", err)
 		}
 	}
-	return fdPath(templates[dir]), nil
+	return netns.PathOf(templates[dir]), nil
 }
 
 // shed leaves the calling thread's namespace with dir, and with what libcontainer
 // looks at before it enters a task's root.
 func shed(dir string) error {
-	if err := mountStaging(dir); err != nil {
+	if err := netns.Stage(dir); err != nil {
 		return err
 	}
 	for _, path := range []string{dir, "/proc", "/sys"} {
@@ -62,6 +62,3 @@ func shed(dir string) error {
 	}
 	return unix.Unmount(".", unix.MNT_DETACH)
 }
-
-// fdPath is where another process can open one of this one's files.
-func fdPath(file *os.File) string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), file.Fd()) }

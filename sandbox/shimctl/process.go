@@ -1,4 +1,4 @@
-package shim
+package shimctl
 
 import (
 	"bytes"
@@ -11,13 +11,10 @@ import (
 	"syscall"
 	"time"
 
+	"podns/shim/api"
+
 	"golang.org/x/sys/unix"
 )
-
-// Name is a shim's argv[0], by which this binary knows to be one.
-const Name = "podns-shim"
-
-const listenerFD = 3
 
 // Spawn starts a shim from exe and returns its pid. Calls can be made at once,
 // since the shim inherits a socket that is already listening. staging is for
@@ -63,11 +60,11 @@ func (c Client) Spawn(exe, staging string) (int, error) {
 }
 
 func (c Client) args(staging string) []string {
-	return []string{Name, filepath.Base(c.Dir), c.Dir, staging}
+	return []string{api.Name, filepath.Base(c.Dir), c.Dir, staging}
 }
 
 func (c Client) listen() (*os.File, error) {
-	path := filepath.Join(c.Dir, socketName)
+	path := filepath.Join(c.Dir, api.SocketName)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -137,7 +134,7 @@ func (c Client) abort() error {
 	}
 	// Until a new shim has claimed its socket, the kernel names whoever spawned it.
 	cmdline, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	if err == nil && !bytes.HasPrefix(cmdline, []byte(Name+"\x00"+filepath.Base(c.Dir)+"\x00")) {
+	if err == nil && !bytes.HasPrefix(cmdline, []byte(api.Name+"\x00"+filepath.Base(c.Dir)+"\x00")) {
 		err = fmt.Errorf("process %d is not this pod's shim", pid)
 	}
 	if err == nil {

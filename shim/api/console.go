@@ -1,4 +1,4 @@
-package shim
+package api
 
 import (
 	"errors"
@@ -7,23 +7,25 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-
-	"podns/shim/stage"
 )
 
-// console is the socket pair over which libcontainer hands back the master of the
+// Console is the socket pair over which libcontainer hands back the master of the
 // terminal that it made inside a task.
-type console struct{ near, far *os.File }
+type Console struct {
+	near *os.File
+	Far  *os.File
+}
 
-func newConsole() (c console, err error) {
-	c.near, c.far, err = stage.Socket()
+// NewConsole makes one.
+func NewConsole() (c Console, err error) {
+	c.near, c.Far, err = SocketPair()
 	return c, err
 }
 
-// open returns both ends of the terminal, once the process has started. The caller is to
+// Open returns both ends of the terminal, once the process has started. The caller is to
 // keep the slave open: a process may close its own and come back through /dev/console or
 // /dev/tty, and while nobody has the slave, reading the master fails.
-func (c console) open() (master, slave *os.File, err error) {
+func (c Console) Open() (master, slave *os.File, err error) {
 	if master, err = c.master(); err != nil {
 		return nil, nil, err
 	}
@@ -46,7 +48,7 @@ func openSlave(master uintptr) (*os.File, error) {
 }
 
 // master is non-blocking.
-func (c console) master() (*os.File, error) {
+func (c Console) master() (*os.File, error) {
 	conn, err := net.FileConn(c.near)
 	if err != nil {
 		return nil, fmt.Errorf("receive terminal: %w", err)
@@ -68,7 +70,20 @@ func (c console) master() (*os.File, error) {
 	return os.NewFile(uintptr(fd), "terminal"), nil
 }
 
-func (c console) close() {
+// Close closes the sockets.
+func (c Console) Close() {
 	c.near.Close()
-	c.far.Close()
+	c.Far.Close()
+}
+
+// SocketPair returns a socket for this process, and a blocking one for another.
+func SocketPair() (near, far *os.File, err error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	if err := unix.SetNonblock(fds[0], true); err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
+	}
+	return os.NewFile(uintptr(fds[0]), "socket"), os.NewFile(uintptr(fds[1]), "socket"), nil
 }

@@ -1,11 +1,11 @@
-package container
+// Package cgroup reaches the processes of a task through its cgroup.
+package cgroup
 
 import (
 	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
-	"strings"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/manager"
@@ -16,8 +16,8 @@ import (
 // a task's processes, also when their parent is gone: it never holds a stranger.
 type Cgroup struct{ manager cgroups.Manager }
 
-// OpenCgroup takes a path below the root of each hierarchy.
-func OpenCgroup(path string) (*Cgroup, error) {
+// Open takes a path below the root of each hierarchy.
+func Open(path string) (*Cgroup, error) {
 	if !filepath.IsAbs(path) || filepath.Clean(path) == "/" {
 		return nil, fmt.Errorf("open cgroup %q: not a task's", path)
 	}
@@ -71,41 +71,8 @@ func (c *Cgroup) Stats() (*cgroups.Stats, error) {
 	return c.manager.Stats(&cgroups.StatsOptions{Controllers: cgroups.CPU | cgroups.Memory})
 }
 
-func (c *Cgroup) sawOOMKill() bool {
+// SawOOMKill reports whether the kernel has killed a process here for lack of memory.
+func (c *Cgroup) SawOOMKill() bool {
 	count, err := c.manager.OOMKillCount()
 	return err == nil && count > 0
-}
-
-// Cpuset is where a task belongs in cgroup v1's cpuset hierarchy. Nomad keeps one
-// cgroup there for all tasks without reserved cores, and adjusts it as reservations
-// come and go. libcontainer knows only one path for all hierarchies, and would
-// remove it with the task, so processes move here just before their command starts.
-type Cpuset struct {
-	Dir  string `json:"dir,omitempty"`
-	CPUs string `json:"cpus,omitempty"` // the task's reserved cores, if any
-}
-
-func (c Cpuset) join(pid int) error {
-	if c.Dir == "" || !cgroups.PathExists(c.Dir) {
-		return nil
-	}
-	var err error
-	if c.CPUs != "" {
-		err = errors.Join(c.inheritMems(), cgroups.WriteFile(c.Dir, "cpuset.cpus", c.CPUs))
-	}
-	if err := errors.Join(err, cgroups.WriteCgroupProc(c.Dir, pid)); err != nil {
-		return fmt.Errorf("join cpuset: %w", err)
-	}
-	return nil
-}
-
-func (c Cpuset) inheritMems() error {
-	if mems, err := cgroups.ReadFile(c.Dir, "cpuset.mems"); err != nil || strings.TrimSpace(mems) != "" {
-		return err
-	}
-	mems, err := cgroups.ReadFile(filepath.Dir(c.Dir), "cpuset.mems")
-	if err != nil {
-		return err
-	}
-	return cgroups.WriteFile(c.Dir, "cpuset.mems", mems)
 }

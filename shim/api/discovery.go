@@ -1,0 +1,51 @@
+package api
+
+import "fmt"
+
+// Discovery says how one pod finds services.
+type Discovery struct {
+	// NetNS is the path of the pod's network namespace, with loopback up. It is
+	// empty on the host's network, where there is only the catalog file.
+	NetNS string `json:"netns,omitempty"`
+	// DNS runs a resolver in NetNS.
+	DNS bool `json:"dns,omitempty"`
+	// Namespace is the pod's own Nomad namespace, and Lookups are the others in
+	// which it may find services, or "*".
+	Namespace     string     `json:"namespace"`
+	Lookups       []string   `json:"lookups,omitempty"`
+	Domain        string     `json:"domain,omitempty"`
+	CatalogSocket string     `json:"catalog_socket"`
+	Upstreams     []Upstream `json:"upstreams,omitempty"`
+	// Catalog names the namespaces that are listed in podns/services.json under
+	// AllocDir, which tasks can write. "*" is all that are granted.
+	Catalog  []string `json:"catalog,omitempty"`
+	AllocDir string   `json:"alloc_dir,omitempty"`
+}
+
+// Upstream is a service on a port of the pod's loopback.
+type Upstream struct {
+	Service   string `json:"service"`
+	Namespace string `json:"namespace,omitempty"` // "" is the pod's own
+	Port      uint16 `json:"port"`
+}
+
+// String returns the form that a job writes.
+func (u Upstream) String() string {
+	if u.Namespace == "" {
+		return fmt.Sprintf("%s:%d", u.Service, u.Port)
+	}
+	return fmt.Sprintf("%s.%s:%d", u.Service, u.Namespace, u.Port)
+}
+
+// DNSStats counts a pod's DNS queries since its shim started.
+type DNSStats struct {
+	// Answered were in the domain of services, whether found or not, or for a service's short name.
+	Answered uint64 `json:"answered"`
+	// Forwarded were answered by another server.
+	Forwarded uint64 `json:"forwarded"`
+	// Failed were malformed, over a limit, or answered by no server.
+	Failed uint64 `json:"failed"`
+}
+
+// Queries is the number of all queries.
+func (s DNSStats) Queries() uint64 { return s.Answered + s.Forwarded + s.Failed }
