@@ -8,12 +8,13 @@ package cni
 
 import (
 	"errors"
-	"net/netip"
 	"time"
+
+	"podns/cni/podnet"
 )
 
 // Primary is the interface that chains run on, and that keeps the default route.
-const Primary = "eth0"
+const Primary = podnet.Primary
 
 // DefaultTimeout is how long a plugin may run unless [Config] says otherwise.
 const DefaultTimeout = 30 * time.Second
@@ -48,10 +49,5 @@ type Network struct {
 	Interface string // if empty, the first free one of net1, net2, …
 }
 
-// Port forwards a port of the host to the pod. Its JSON is CNI's portMappings.
-type Port struct {
-	HostIP   netip.Addr `json:"hostIP,omitzero"` // the zero value is every address
-	HostPort uint16     `json:"hostPort"`
-	PodPort  uint16     `json:"containerPort"`
-	Protocol string     `json:"protocol"` // tcp, udp or sctp
-}
+// Port forwards a port of the host to the pod.
+type Port = podnet.Port

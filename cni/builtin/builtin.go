@@ -21,14 +21,14 @@ import (
 
 	"github.com/containernetworking/cni/pkg/utils"
 
-	"podns/cni"
+	"podns/cni/podnet"
 	"podns/internal/failpoint"
 	"podns/internal/final"
 	"podns/internal/state"
 )
 
 // Port forwards a port of the host to a pod.
-type Port = cni.Port
+type Port = podnet.Port
 
 // Attachment asks for a pod's interface. A pod has at most one on each bridge.
 type Attachment struct {
@@ -76,7 +76,7 @@ func (n *Network) Add(a Attachment) ([]Address, error) {
 }
 
 func (n *Network) add(a Attachment) (_ *lease, err error) {
-	a.Interface = cmp.Or(a.Interface, cni.Primary)
+	a.Interface = cmp.Or(a.Interface, podnet.Primary)
 	if err := errors.Join(n.settings.Validate(), validateID(a.ID)); err != nil {
 		return nil, err
 	}
