@@ -2,23 +2,26 @@ package cni
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // parse reads a network file: a list of plugins, or a single one. It returns the
 // network's name whenever it got that far, so that a broken file is blamed on the
 // pods that ask for it and on no others.
 func parse(data []byte, vars map[string]string) (name string, list *libcni.NetworkConfigList, err error) {
-	data, err = expand(decodeText(data), vars)
+	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err != nil {
+		return "", nil, fmt.Errorf("decode the text: %w", err)
+	}
+	data, err = expand(data, vars)
 	name = findName(data)
 	if err != nil {
 		return name, nil, err
@@ -56,24 +59,6 @@ func parse(data []byte, vars map[string]string) (name string, list *libcni.Netwo
 		return list.Name, list, nil
 	}
 	return list.Name, nil, err
-}
-
-// decodeText returns UTF-8 without a byte-order mark.
-func decodeText(data []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return bytes.TrimPrefix(data, []byte("\ufeff"))
-	}
-	var units []uint16
-	for rest := data[2:]; len(rest) >= 2; rest = rest[2:] {
-		units = append(units, order.Uint16(rest))
-	}
-	return []byte(string(utf16.Decode(units)))
 }
 
 // expand replaces each ${name}. Inside a JSON string the value is escaped; outside
