@@ -5,13 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 
 	"github.com/containernetworking/cni/pkg/types"
-	"github.com/containernetworking/cni/pkg/utils"
 
 	"podns/internal/failpoint"
-	"podns/internal/final"
 )
 
 // Attach runs the chain on the pod's eth0, if it has one, and then adds the extra
@@ -84,7 +81,7 @@ func plan(cfg Config, pod Pod, extra []Network, ns *namespace) ([][]step, error)
 			wanted = append(wanted, Network{Name: name, Interface: Primary})
 		}
 	}
-	extra, err = nameInterfaces(extra, append(links, Primary))
+	extra, err = NameInterfaces(extra, links)
 	if err != nil {
 		return nil, err
 	}
@@ -107,33 +104,6 @@ func plan(cfg Config, pod Pod, extra []Network, ns *namespace) ([][]step, error)
 			return nil, fmt.Errorf("network %q: %w", network.Name, err)
 		}
 		networks = append(networks, steps)
-	}
-	return networks, nil
-}
-
-// nameInterfaces gives each network an interface of its own. A name in use must be
-// refused here: its ADD would fail, and the DEL after it remove the wrong link.
-func nameInterfaces(networks []Network, taken []string) ([]Network, error) {
-	networks = slices.Clone(networks)
-	for _, n := range networks {
-		if n.Interface == "" {
-			continue
-		}
-		if err := utils.ValidateInterfaceName(n.Interface); err != nil {
-			return nil, final.Errorf("network %q on %q: %w", n.Name, n.Interface, err)
-		}
-		if slices.Contains(taken, n.Interface) {
-			return nil, final.Errorf("network %q: interface %q is taken: choose another name", n.Name, n.Interface)
-		}
-		taken = append(taken, n.Interface)
-	}
-	next := 1
-	for i := range networks {
-		for ; networks[i].Interface == ""; next++ {
-			if name := "net" + strconv.Itoa(next); !slices.Contains(taken, name) {
-				networks[i].Interface = name
-			}
-		}
 	}
 	return networks, nil
 }

@@ -277,7 +277,7 @@ func TestBadRequestsRunNoPlugin(t *testing.T) {
 }
 
 func TestUnnamedInterfacesAvoidNamedOnes(t *testing.T) {
-	got, err := nameInterfaces([]Network{{Name: "a"}, {Name: "b", Interface: "net1"}, {Name: "c"}}, []string{"net3"})
+	got, err := NameInterfaces([]Network{{Name: "a"}, {Name: "b", Interface: "net1"}, {Name: "c"}}, []string{"net3"})
 	if want := "[{a net2} {b net1} {c net4}]"; err != nil || fmt.Sprint(got) != want {
 		t.Errorf("got %v, %v; want %s", got, err, want)
 	}

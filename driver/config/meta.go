@@ -98,8 +98,7 @@ func parseCatalog(text string) ([]string, error) {
 
 // parseNetworks names every interface, so that two spellings of one request are equal.
 func parseNetworks(text string) (networks []sandbox.Network, err error) {
-	const maxInterfaceName = 15
-	taken := []string{"lo", cni.Primary}
+	var wanted []cni.Network
 	all := words(strings.ToLower(text))
 	if len(all) > maxNetworks {
 		return nil, fmt.Errorf("more than %d networks", maxNetworks)
@@ -109,22 +108,16 @@ func parseNetworks(text string) (networks []sandbox.Network, err error) {
 		switch {
 		case name == "" || strings.TrimFunc(name, isNameRune) != "":
 			return nil, fmt.Errorf("%q is not name or name@interface", word)
-		case named && (CheckHostname(link, maxInterfaceName) != nil || strings.Trim(link, ".") == ""):
-			return nil, fmt.Errorf("%q is not the name of an interface: use up to %d letters, digits and hyphens", link, maxInterfaceName)
-		case named && slices.Contains(taken, link):
-			return nil, fmt.Errorf("interface %s is taken: choose another name", link)
+		case named && link == "": // which would ask for any name
+			return nil, cni.CheckInterfaceName(link)
 		}
-		taken = append(taken, link)
-		networks = append(networks, sandbox.Network{Name: name, Interface: link})
+		wanted = append(wanted, cni.Network{Name: name, Interface: link})
 	}
-	for i, next := 0, 1; i < len(networks); i++ {
-		for ; networks[i].Interface == ""; next++ {
-			if link := fmt.Sprint("net", next); !slices.Contains(taken, link) {
-				networks[i].Interface = link
-			}
-		}
+	wanted, err = cni.NameInterfaces(wanted, nil)
+	for _, network := range wanted {
+		networks = append(networks, sandbox.Network(network))
 	}
-	return networks, nil
+	return networks, err
 }
 
 // parseSysctls reads key=value pairs. A piece without "=" continues the value before
