@@ -12,6 +12,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/translate"
 	"podns/image"
+	"podns/internal/final"
 	"podns/internal/nofollow"
 )
 
@@ -36,7 +37,7 @@ func (i *images) acquire(ctx context.Context, holder string, pull *translate.Pul
 			handle.Close()
 		}
 		if err != nil {
-			return nil, fmt.Errorf("load: %w: name an archive in the task's local directory, as an artifact block puts it there", err)
+			return nil, final.Errorf("load: %w: name an archive in the task's local directory, as an artifact block puts it there", err)
 		}
 		defer request.Archive.Close()
 	} else if pull.Timeout > 0 {

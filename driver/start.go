@@ -17,7 +17,6 @@ import (
 	"podns/driver/proto"
 	"podns/driver/schema"
 	"podns/driver/translate"
-	"podns/image"
 	"podns/internal/final"
 	"podns/internal/nofollow"
 	"podns/sandbox"
@@ -101,9 +100,7 @@ func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan
 	if plan.Pull != nil {
 		began := time.Now()
 		im, err := n.images.acquire(ctx, t.Holder(), plan.Pull, emit)
-		if err != nil && !image.Temporary(err) {
-			return started, final.Mark(err)
-		} else if err != nil {
+		if err != nil {
 			return started, err
 		}
 		if err := plan.UseImage(im); err != nil {

@@ -15,6 +15,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"podns/internal/final"
 )
 
 func TestNodeLogins(t *testing.T) {
@@ -55,8 +57,8 @@ func TestNodeLogins(t *testing.T) {
 			s := newStore(t, opts)
 			if c.refusal == "" {
 				acquire(t, s, "", Request{Ref: ref})
-			} else if err := refusal(t, s, Request{Ref: ref}, ref, c.refusal); strings.Contains(err.Error(), "ann-secret") || Temporary(err) {
-				t.Errorf("the error has the password, or is temporary: %v", err)
+			} else if err := refusal(t, s, Request{Ref: ref}, ref, c.refusal); strings.Contains(err.Error(), "ann-secret") || !final.Is(err) {
+				t.Errorf("the error has the password, or is not final: %v", err)
 			}
 		})
 	}
@@ -152,13 +154,13 @@ func TestPrivateCAAndClientCertificate(t *testing.T) {
 	s, r := newStore(t, Options{CertsDir: certs}), tlsRegistry(t, tls.RequireAnyClientCert)
 	req, dir := Request{Ref: r.push("a:1", saying("x"))}, filepath.Join(certs, r.host())
 	writePEM(t, certs+"/other.test/ca.crt", "CERTIFICATE", r.Certificate().Raw)
-	equal(t, "temporary", Temporary(refusal(t, s, req, "unknown authority", dir)), false)
+	equal(t, "final", final.Is(refusal(t, s, req, "unknown authority", dir)), true)
 
 	writeFile(t, dir+"/ca.crt", []byte("junk"), 0o600)
 	wantRefusal(t, s, req, "ca.crt", "PEM")
 
 	writePEM(t, dir+"/ca.crt", "CERTIFICATE", r.Certificate().Raw)
-	equal(t, "temporary", Temporary(refusal(t, s, req, "client certificate", dir)), false)
+	equal(t, "final", final.Is(refusal(t, s, req, "client certificate", dir)), true)
 
 	writePEM(t, dir+"/client.cert", "CERTIFICATE", r.Certificate().Raw)
 	writePEM(t, dir+"/client.key", "PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(r.TLS.Certificates[0].PrivateKey)))
@@ -207,7 +209,7 @@ func TestPlainHTTPNeedsPermission(t *testing.T) {
 			r.push("a:1", saying("x"))
 			proxyTo(t, r)
 			req := Request{Ref: host + "/a:1", Auth: loginOf("ann")}
-			equal(t, "temporary", Temporary(refusal(t, newStore(t, Options{}), req, "insecure_registries")), false)
+			equal(t, "final", final.Is(refusal(t, newStore(t, Options{}), req, "insecure_registries")), true)
 			equal(t, "requests in the clear", r.count("", ""), 0)
 			acquire(t, newStore(t, Options{InsecureRegistries: []string{permission}}), "", req)
 		})
@@ -248,7 +250,7 @@ func TestRefusalByTheProxyIsNamed(t *testing.T) {
 		t.Setenv("HTTPS_PROXY", proxy.URL)
 		t.Setenv("NO_PROXY", "other.test")
 		err := refusal(t, newStore(t, Options{}), Request{Ref: "registry.test/a:1"}, fmt.Sprint("the proxy answered ", status), "registry.test:443")
-		equal(t, fmt.Sprint(status, " is temporary"), Temporary(err), temporary)
+		equal(t, fmt.Sprint(status, " is final"), final.Is(err), !temporary)
 	}
 }
 

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 
 	"podns/image/registry"
 	"podns/internal/failpoint"
+	"podns/internal/final"
 	"podns/internal/state"
 )
 
@@ -23,11 +25,12 @@ type acquisition struct {
 
 // Acquire returns an image, pulled or loaded if need be, and keeps it for holder
 // until Release. The hold outlives the process, and replaces the holder's last one.
-// With no holder, the image is merely stored.
+// With no holder, the image is merely stored. An error is [final] unless the same
+// request may well succeed later.
 func (s *Store) Acquire(ctx context.Context, holder string, req Request) (*Image, error) {
 	ref, err := registry.ParseRef(req.Ref)
 	if err != nil {
-		return nil, err
+		return nil, final.Mark(err)
 	}
 	if req.Auth != nil && req.Auth.Username == "" && req.Auth.Password == "" {
 		req.Auth = nil
@@ -41,13 +44,26 @@ func (s *Store) Acquire(ctx context.Context, holder string, req Request) (*Image
 	if errors.Is(err, errNotStored) {
 		img, err = fetch(ctx)
 	}
-	if diskFull(err) {
-		err = fmt.Errorf(`%w; make room in %s, for example with "podns prune"`, err, s.dir)
-	}
 	if err != nil {
-		return nil, fmt.Errorf("%s image %q: %w", verb, ref, err)
+		return nil, fmt.Errorf("%s image %q: %w", verb, ref, s.judge(err))
 	}
 	return img, nil
+}
+
+// judge makes final every failure but those known to pass.
+func (s *Store) judge(err error) error {
+	_, judged := errors.AsType[*registry.Error](err)
+	switch {
+	case diskFull(err):
+		return fmt.Errorf(`%w; make room in %s, for example with "podns prune"`, err, s.dir)
+	case judged, errors.Is(err, context.DeadlineExceeded):
+		return err
+	}
+	return final.Mark(err)
+}
+
+func diskFull(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
 var errNotStored = errors.New("not in the store")

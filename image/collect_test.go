@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/final"
 	"podns/internal/testenv"
 )
 
@@ -130,7 +131,7 @@ func TestFullDisk(t *testing.T) {
 	resume()
 	err := <-done
 	wantError(t, err, "no space left", "podns prune")
-	equal(t, "temporary", Temporary(err), true)
+	equal(t, "final", final.Is(err), false)
 	equal(t, "half a layer", exists(s.layerDir(img.diffIDs[1].String())), false)
 	equal(t, "scratch", must(s.entries(tmpDir)), nil)
 	equal(t, "the finished layer falls due", collect(t, s, time.Hour).Next.IsZero(), false)

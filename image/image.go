@@ -7,12 +7,9 @@
 package image
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"podns/image/registry"
@@ -113,15 +110,4 @@ func ParseRef(name string) (string, error) {
 		return "", err
 	}
 	return ref.String(), nil
-}
-
-// Temporary reports whether the same request may well succeed later.
-func Temporary(err error) bool {
-	var failure *registry.Error
-	return errors.As(err, &failure) && failure.Temporary ||
-		errors.Is(err, context.DeadlineExceeded) || diskFull(err)
-}
-
-func diskFull(err error) bool {
-	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }

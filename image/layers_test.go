@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"podns/internal/final"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -180,7 +182,7 @@ func TestLayerCannotReachOutside(t *testing.T) {
 			if c.refusal == "" {
 				acquire(t, s, "", req)
 			} else {
-				equal(t, "temporary", Temporary(refusal(t, s, req, c.refusal)), false)
+				equal(t, "final", final.Is(refusal(t, s, req, c.refusal)), true)
 				wantEmpty(t, s)
 			}
 			equal(t, "outside", tree(t, outside), before)

@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 
+	"podns/internal/final"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -50,7 +52,7 @@ func TestPathsHaveALimit(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s, r := newStore(t, Options{}), newRegistry(t)
 			err := refusal(t, s, Request{Ref: r.push("a:1", imageOf(tarOf(c.entries...)))}, c.refusal)
-			equal(t, "temporary", Temporary(err), false)
+			equal(t, "final", final.Is(err), true)
 			wantEmpty(t, s)
 		})
 	}

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"podns/image/registry"
+	"podns/internal/final"
 )
 
 func (i testImage) ociArchive(annotations string) []byte {
@@ -53,7 +54,7 @@ func TestLoad(t *testing.T) {
 			s := newStore(t, Options{})
 			req := Request{Ref: c.ref, Archive: archiveFile(t, c.archive)}
 			if c.refusal != "" {
-				equal(t, "temporary", Temporary(refusal(t, s, req, "load image", c.refusal)), false)
+				equal(t, "final", final.Is(refusal(t, s, req, "load image", c.refusal)), true)
 				wantEmpty(t, s)
 				return
 			}

@@ -9,7 +9,7 @@ import (
 )
 
 // pull tries the mirrors and then the registry, whose verdict decides whether a
-// failure is temporary. Layers that one of them delivered are not fetched again.
+// failure is final. Layers that one of them delivered are not fetched again.
 func (a *acquisition) pull(ctx context.Context) (img *Image, err error) {
 	var mirrors string
 	for _, endpoint := range a.store.registries.Endpoints(a.ref) {

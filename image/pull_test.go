@@ -21,6 +21,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"podns/image/registry"
+	"podns/internal/final"
 	"podns/internal/testenv"
 )
 
@@ -66,7 +67,7 @@ func TestWhenTheRegistryIsAsked(t *testing.T) {
 
 	r.Close()
 	equal(t, "digest", says(Request{Ref: pinned}), "old")
-	equal(t, "latest is temporary", Temporary(refusal(t, s, Request{Ref: latest}, latest)), true)
+	equal(t, "latest is final", final.Is(refusal(t, s, Request{Ref: latest}, latest)), false)
 	wantRefusal(t, s, Request{Ref: tagged, ForcePull: true}, "connection refused")
 }
 
@@ -134,7 +135,7 @@ func TestEveryDigestIsVerified(t *testing.T) {
 			r.push("a:2", other)
 			r.put("a/manifests/index", fmt.Appendf(nil, `{"schemaVersion":2,"manifests":[{"digest":%q}]}`, manifestDigest))
 			r.put("a/"+c.path, c.data)
-			equal(t, "temporary", Temporary(refusal(t, s, Request{Ref: r.host() + "/a" + c.version}, c.want)), false)
+			equal(t, "final", final.Is(refusal(t, s, Request{Ref: r.host() + "/a" + c.version}, c.want)), true)
 			wantEmpty(t, s)
 		})
 	}
@@ -143,7 +144,7 @@ func TestEveryDigestIsVerified(t *testing.T) {
 func TestUnknownImageNamesTheReason(t *testing.T) {
 	s, r := newStore(t, Options{}), newRegistry(t)
 	ref := r.host() + "/nope:1"
-	equal(t, "temporary", Temporary(refusal(t, s, Request{Ref: ref}, ref, "manifest unknown", "check the image's name")), true)
+	equal(t, "final", final.Is(refusal(t, s, Request{Ref: ref}, ref, "manifest unknown", "check the image's name")), false)
 	equal(t, "attempts", r.count("GET", "manifests"), 1)
 
 	r.intercept(func(w http.ResponseWriter, _ *http.Request) bool {
@@ -188,12 +189,12 @@ func TestImageThatIsPushedLaterIsWorthARestart(t *testing.T) {
 				return true
 			})
 			req := Request{Ref: r.push("a:1", img)}
-			equal(t, "temporary", Temporary(refusal(t, s, req, strconv.Itoa(c.status))), c.temporary)
+			equal(t, "final", final.Is(refusal(t, s, req, strconv.Itoa(c.status))), !c.temporary)
 			r.intercept(nil)
 			acquire(t, s, "", req)
 		})
 	}
-	equal(t, "a bad name is temporary", Temporary(refusal(t, newStore(t, Options{}), Request{Ref: "a b"})), false)
+	equal(t, "a bad name is final", final.Is(refusal(t, newStore(t, Options{}), Request{Ref: "a b"})), true)
 }
 
 func TestPassingFailuresAreRetried(t *testing.T) {
@@ -216,8 +217,8 @@ func TestPassingFailuresAreRetried(t *testing.T) {
 				})
 				req := Request{Ref: r.push("a:1", img)}
 				failures.Store(1000)
-				if err := refusal(t, s, req, req.Ref); !Temporary(err) {
-					t.Errorf("not temporary: %v", err)
+				if err := refusal(t, s, req, req.Ref); final.Is(err) {
+					t.Errorf("final: %v", err)
 				}
 				failures.Store(3)
 				acquire(t, s, "", req)
@@ -373,5 +374,5 @@ func TestMirrors(t *testing.T) {
 	wantRefusal(t, s, Request{Ref: origin.host() + "/c:1"}, "manifest unknown", "mirror "+broken.host())
 	origin.put("c/manifests/1", []byte(`{"schemaVersion":1}`))
 	err := refusal(t, s, Request{Ref: origin.host() + "/c:1"}, "schema 1", "mirror "+broken.host())
-	equal(t, "temporary, though only a mirror is down", Temporary(err), false)
+	equal(t, "final, though only a mirror is down", final.Is(err), true)
 }

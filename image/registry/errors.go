@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"podns/internal/final"
 )
 
 const (
@@ -23,17 +25,24 @@ const (
 var errPlainHTTP = errors.New("plain HTTP is not allowed")
 
 // Error is a failed exchange with a registry. It keeps only the text of its
-// cause, cleared of logins and of URLs, which may be signed.
+// cause, cleared of logins and of URLs, which may be signed. It is [final]
+// unless a later pull may succeed.
 type Error struct {
-	// Temporary is set if a later pull may succeed.
-	Temporary bool
-
-	text       string
+	reason     error
 	denied     bool // the registry works, and so is not asked again within this pull
 	retryAfter time.Duration
 }
 
-func (e *Error) Error() string { return e.text }
+func newError(text string, mayPass bool) *Error {
+	if mayPass {
+		return &Error{reason: errors.New(text)}
+	}
+	return &Error{reason: final.Errorf("%s", text)}
+}
+
+func (e *Error) Error() string { return e.reason.Error() }
+
+func (e *Error) Unwrap() error { return e.reason }
 
 // explain turns what the HTTP stack returned into a reason and a remedy.
 func (c *Client) explain(err error) *Error {
@@ -44,7 +53,7 @@ func (c *Client) explain(err error) *Error {
 		op        *net.OpError
 		withURL   *url.Error
 		text      = err.Error()
-		temporary bool
+		mayPass   bool
 		denied    bool
 	)
 	switch {
@@ -56,13 +65,13 @@ func (c *Client) explain(err error) *Error {
 		text = fmt.Sprintf("%v; if the registry wants a client certificate, put its .cert and .key files in %s", op, c.certsDir)
 	case errors.As(err, &status):
 		text, denied = c.explainStatus(status), deniesImage(status)
-		temporary = denied || passing(status.StatusCode)
+		mayPass = denied || passing(status.StatusCode)
 	case !c.plainHTTP && (errors.Is(err, http.ErrSchemeMismatch) || errors.Is(err, errPlainHTTP) && !brokenLink(err)):
 		text = fmt.Sprintf("%s does not keep to HTTPS; if that is intended, add it to the plugin's insecure_registries", c.host)
 	case errors.As(err, &withURL):
-		text, temporary = withURL.Err.Error(), brokenLink(err)
+		text, mayPass = withURL.Err.Error(), brokenLink(err)
 	default:
-		temporary = brokenLink(err)
+		mayPass = brokenLink(err)
 	}
 	// After a line break the library quotes a token server's answer, which may be any page.
 	text, _, _ = strings.Cut(text, ":\n")
@@ -71,7 +80,9 @@ func (c *Client) explain(err error) *Error {
 			text = strings.ReplaceAll(text, secret, "***")
 		}
 	}
-	return &Error{text: text, Temporary: temporary, denied: denied}
+	failure := newError(text, mayPass)
+	failure.denied = denied
+	return failure
 }
 
 // deniesImage reports whether an answer is one that registries give for an image that
@@ -94,7 +105,7 @@ func checkProxyAnswer(_ context.Context, _ *url.URL, req *http.Request, resp *ht
 	if status == http.StatusOK {
 		return nil
 	}
-	return &Error{text: fmt.Sprintf("the proxy answered %d %s for %s", status, http.StatusText(status), req.Host), Temporary: passing(status)}
+	return newError(fmt.Sprintf("the proxy answered %d %s for %s", status, http.StatusText(status), req.Host), passing(status))
 }
 
 // brokenLink reports whether the network failed, rather than the peer refused. A name
@@ -157,7 +168,7 @@ func (c *Client) pause(ctx context.Context, failures int, cause *Error) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	if !cause.Temporary || cause.denied || failures >= len(Backoff) || c.impatient {
+	if final.Is(cause) || cause.denied || failures >= len(Backoff) || c.impatient {
 		return cause
 	}
 	select {
