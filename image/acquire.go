@@ -66,8 +66,6 @@ func diskFull(err error) bool {
 	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
-var errNotStored = errors.New("not in the store")
-
 // cached returns a stored copy, if the request allows one without asking anybody.
 func (a *acquisition) cached() (*Image, error) {
 	if a.ForcePull || a.ref.Tag == "latest" {
@@ -96,11 +94,11 @@ func (a *acquisition) reuse(scope string) (img *Image, err error) {
 	err = s.shared(func() error {
 		ref, err := readRecord[refRecord](s.refPath(a.ref.String(), scope))
 		if err != nil {
-			return errNotStored
+			return err
 		}
-		record, ok := s.readImage(ref.Image)
-		if !ok {
-			return errNotStored
+		record, err := s.readImage(ref.Image)
+		if err != nil {
+			return err
 		}
 		img = a.image(record)
 		return s.hold(a.holder, record.ID)
@@ -111,17 +109,25 @@ func (a *acquisition) reuse(scope string) (img *Image, err error) {
 // commit records an image whose layers are stored and still leased, and holds it.
 func (a *acquisition) commit(record imageRecord, scope, manifest string) (*Image, error) {
 	s := a.store
-	ref := refRecord{header: header{formatVersion}, Ref: a.ref.String(), Image: record.ID, Manifest: manifest}
+	ref := refRecord{Ref: a.ref.String(), Image: record.ID, Manifest: manifest}
+	refPath := s.refPath(ref.Ref, scope)
 	err := s.shared(func() error {
+		if _, err := readRecord[refRecord](refPath); unreadable(err) {
+			return err
+		}
 		// A record that is there names the directories that its holders have mounted,
 		// and another release may have stacked them differently.
-		if stored, ok := s.readImage(record.ID); ok {
+		stored, err := s.readImage(record.ID)
+		if err == nil {
 			record = stored
-		} else if err := state.WriteJSON(s.imagePath(record.ID), record); err != nil {
+		} else if errors.Is(err, errNotStored) {
+			err = state.Write(s.imagePath(record.ID), record)
+		}
+		if err != nil {
 			return err
 		}
 		failpoint.Hit("image.recorded")
-		if err := state.WriteJSON(s.refPath(ref.Ref, scope), ref); err != nil {
+		if err := state.Write(refPath, ref); err != nil {
 			return err
 		}
 		failpoint.Hit("image.named")

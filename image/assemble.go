@@ -51,7 +51,7 @@ func assemble(ctx context.Context, l *lease, p *plan, req Request) (imageRecord,
 	if err != nil {
 		return imageRecord{}, fmt.Errorf("restore the modes of implied directories: %w", err)
 	}
-	record := imageRecord{header: header{formatVersion}, ID: digestOf(p.config).String(), Size: a.size.Load(), Config: config}
+	record := imageRecord{ID: digestOf(p.config).String(), Size: a.size.Load(), Config: config}
 	for _, l := range stack {
 		record.Layers = append(record.Layers, filepath.Base(l.Dir))
 	}
@@ -127,8 +127,9 @@ func (a *assembly) add(ctx context.Context, b blob, diffID v1.Hash) (layer.Layer
 		turn = a.dir + diffID.String()
 	}
 	err := a.store.exclusively(ctx, fileName(a.tenant, turn), func() (err error) {
-		var stored bool
-		if record, stored = a.store.readLayer(diffID.String()); stored {
+		if record, err = a.store.readLayer(diffID.String()); unreadable(err) {
+			return err
+		} else if err == nil {
 			if err := a.reserve(record.Size); err != nil || a.mayReuse(ctx, record, b) {
 				return err
 			}
@@ -165,7 +166,7 @@ func (a *assembly) fetch(ctx context.Context, b blob, diffID v1.Hash, stored lay
 		}
 		return a.publish(ctx, b, stored, "")
 	}
-	record := layerRecord{header: header{formatVersion}, DiffID: diffID.String()}
+	record := layerRecord{DiffID: diffID.String()}
 	scratch := filepath.Join(a.dir, fileName(record.DiffID)+".unpack")
 	var err error
 	record.TarSize, err = a.readVerified(ctx, b, diffID, progress, func(r io.Reader) (err error) {
@@ -195,14 +196,16 @@ func (a *assembly) publish(ctx context.Context, b blob, record layerRecord, scra
 				}
 				failpoint.Hit("image.layer-stored")
 			}
-			if current, ok := s.readLayer(record.DiffID); ok {
+			if current, err := s.readLayer(record.DiffID); unreadable(err) {
+				return err
+			} else if err == nil {
 				record = current
 			}
 			record.Public = record.Public || a.plan.public
 			if origin := a.origin(b); origin != "" && !slices.Contains(record.Origins, origin) {
 				record.Origins = append(record.Origins, origin)
 			}
-			return state.WriteJSON(dir+recordSuffix, record)
+			return state.Write(dir+recordSuffix, record)
 		})
 	})
 	failpoint.Hit("image.layer-recorded")

@@ -10,10 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"podns/internal/failpoint"
 	"podns/internal/rmtree"
+	"podns/internal/state"
 )
 
 // Collected is the outcome of a collection.
@@ -36,7 +35,7 @@ type collection struct {
 func (s *Store) Collect(minIdle time.Duration) (Collected, error) {
 	c := collection{store: s, minIdle: minIdle, wanted: map[string]bool{}}
 	var garbage []string
-	err := s.locked(unix.LOCK_EX, func() error {
+	err := s.locked(state.Exclusive, func() error {
 		err := errors.Join(c.removeUnfinishedRecords(), c.removeUnused())
 		var listErr error
 		_, garbage, listErr = s.scratchDirs()
@@ -74,10 +73,10 @@ func (c *collection) removeUnused() error {
 
 func (c *collection) considerImage(img storedImage) error {
 	held := len(img.Holders) > 0
-	if errors.Is(img.damage, errNewerFormat) || held && img.damage != nil {
-		return fmt.Errorf("keep all layers, since those of one image are unknown: %w", img.damage)
+	if img.readErr != nil && (held || !state.Lost(img.readErr)) {
+		return fmt.Errorf("keep all layers, since those of one image are unknown: %w", withRemedy(img.readErr))
 	}
-	if held || img.damage == nil && !c.due(img.LastUsed) {
+	if held || img.readErr == nil && !c.due(img.LastUsed) {
 		for _, name := range img.layers {
 			c.wanted[name] = true
 		}
@@ -87,7 +86,7 @@ func (c *collection) considerImage(img storedImage) error {
 		return err
 	}
 	failpoint.Hit("image.unrecorded")
-	if img.damage == nil {
+	if img.readErr == nil {
 		c.Images = append(c.Images, img.Info)
 	}
 	return nil
@@ -108,8 +107,8 @@ func (c *collection) due(used time.Time) bool {
 func (c *collection) removeDanglingRefs() error {
 	paths, err := c.store.entries(refsDir)
 	for _, path := range paths {
-		ref, damage := readRecord[refRecord](path)
-		if errors.Is(damage, errNewerFormat) || damage == nil && exists(c.store.imagePath(ref.Image)) {
+		ref, readErr := readRecord[refRecord](path)
+		if unreadable(readErr) || readErr == nil && exists(c.store.imagePath(ref.Image)) {
 			continue
 		}
 		err = errors.Join(err, os.Remove(path))
@@ -145,13 +144,17 @@ func (c *collection) removeLayers() error {
 }
 
 // removeLayer only renames the directory, so that no crash leaves half of it in place.
+// It spares a layer whose record may be whole but cannot be read.
 func (c *collection) removeLayer(dir string) error {
-	record, _ := readRecord[layerRecord](dir + recordSuffix) // only for its size
+	record, err := readRecord[layerRecord](dir + recordSuffix)
+	if unreadable(err) {
+		return nil
+	}
 	if err := os.RemoveAll(dir + recordSuffix); err != nil {
 		return err
 	}
 	failpoint.Hit("image.layer-unrecorded")
-	err := os.Rename(dir, c.store.path(tmpDir, "garbage-"+rand.Text()))
+	err = os.Rename(dir, c.store.path(tmpDir, "garbage-"+rand.Text()))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {

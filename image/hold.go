@@ -11,11 +11,13 @@ import (
 	"strings"
 
 	"podns/internal/failpoint"
+	"podns/internal/state"
 )
 
 // A hold is a symbolic link whose text is "VERSION IMAGE HOLDER". A link appears
 // whole or not at all, so a start need not wait for the disk. A power failure may
-// lose it, but then has ended its holder too.
+// lose it, but then has ended its holder too. It has no room for needs: a hold that
+// has any takes a later version.
 type hold struct {
 	holder, image string
 }
@@ -28,8 +30,12 @@ func readHold(path string) (hold, error) {
 		return hold{}, err
 	}
 	fields := strings.SplitN(text, " ", 3)
-	if len(fields) != 3 || fields[0] != strconv.Itoa(formatVersion) {
-		return hold{}, fmt.Errorf("read hold %q: unknown format", path)
+	version, _ := strconv.Atoi(fields[0]) // none is damage
+	if err = (state.Header{Version: version}).Check(); err == nil && len(fields) != 3 {
+		err = state.ErrDamaged
+	}
+	if err != nil {
+		return hold{}, fmt.Errorf("read hold %q: %w", path, withRemedy(err))
 	}
 	return hold{image: fields[1], holder: fields[2]}, nil
 }
@@ -41,14 +47,16 @@ func (s *Store) hold(holder, id string) error {
 		return nil
 	}
 	path := s.holdPath(holder)
-	if old, err := readHold(path); err == nil {
+	if old, err := readHold(path); errors.Is(err, state.ErrNewer) {
+		return err
+	} else if err == nil {
 		if old.image == id {
 			return nil
 		}
 		touch(s.imagePath(old.image))
 	}
 	tmp := s.path(holdsDir, "."+rand.Text())
-	if err := os.Symlink(fmt.Sprintf("%d %s %s", formatVersion, id, holder), tmp); err != nil {
+	if err := os.Symlink(fmt.Sprintf("%d %s %s", state.Version(nil), id, holder), tmp); err != nil {
 		return err
 	}
 	failpoint.Hit("image.hold-written")
@@ -60,6 +68,7 @@ func (s *Store) hold(holder, id string) error {
 }
 
 // Release ends a hold, and so starts its image's idle time. No hold counts as done.
+// The holder is gone, so its hold goes too, whatever the format.
 func (s *Store) Release(holder string) error {
 	err := s.shared(func() error {
 		path := s.holdPath(holder)

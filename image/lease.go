@@ -10,6 +10,7 @@ import (
 
 	"podns/internal/failpoint"
 	"podns/internal/rmtree"
+	"podns/internal/state"
 )
 
 // A lease is the scratch directory of one pull. While its process has it locked,
@@ -17,7 +18,10 @@ import (
 type lease struct {
 	store *Store
 	dir   string
-	lock  *os.File
+	lock  *state.Lock
+	// opened is dir, opened before anything was written: a file hears only of the
+	// writes that failed since then.
+	opened *os.File
 }
 
 func (s *Store) newLease() (*lease, error) {
@@ -26,10 +30,11 @@ func (s *Store) newLease() (*lease, error) {
 		if l.dir, err = os.MkdirTemp(s.path(tmpDir, ""), "pull-"); err != nil {
 			return err
 		}
-		if l.lock, err = os.Open(l.dir); err != nil {
+		if l.opened, err = os.Open(l.dir); err != nil {
 			return err
 		}
-		return flock(l.lock, unix.LOCK_EX)
+		l.lock, err = state.LockDir(l.dir, state.Exclusive)
+		return err
 	})
 	if err != nil {
 		l.end()
@@ -50,8 +55,7 @@ func (l *lease) pin(diffID string) error {
 // sync waits until all that was written to the store's filesystem is on disk. The
 // kernel cannot be interrupted at that, so once ctx ends it is left to finish alone.
 func (l *lease) sync(ctx context.Context) error {
-	// A file hears only of the writes that failed since it was opened, as the lock was before all.
-	fd, err := unix.FcntlInt(l.lock.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	fd, err := unix.FcntlInt(l.opened.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return os.NewSyscallError("fcntl", err)
 	}
@@ -71,20 +75,20 @@ func (l *lease) sync(ctx context.Context) error {
 // end leaves whatever it cannot remove to the next collection.
 func (l *lease) end() {
 	_ = rmtree.Remove(l.dir)
+	_ = l.opened.Close()
 	if l.lock != nil {
-		unlock(l.lock)
+		l.lock.Unlock()
 	}
 }
 
 // leased reports whether a directory belongs to a live lease.
 func leased(dir string) (bool, error) {
-	file, err := os.Open(dir)
-	if err != nil {
+	lock, err := state.LockDir(dir, state.Shared|state.NoWait)
+	if errors.Is(err, state.ErrBusy) {
+		return true, nil
+	} else if err != nil {
 		return false, err
 	}
-	defer unlock(file)
-	if err = flock(file, unix.LOCK_SH|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return true, nil
-	}
-	return false, err
+	lock.Unlock()
+	return false, nil
 }

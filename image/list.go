@@ -5,6 +5,8 @@ import (
 	"os"
 	"slices"
 	"time"
+
+	"podns/internal/state"
 )
 
 // Info describes a stored image.
@@ -16,14 +18,15 @@ type Info struct {
 	Holders  []string  `json:"holders"`
 }
 
-// List returns the stored images, the last used first. It leaves out damaged ones.
+// List returns the stored images, the last used first. It leaves out those whose
+// records it cannot read.
 func (s *Store) List() ([]Info, error) {
 	var infos []Info
 	err := s.shared(func() error {
 		holds, _ := s.holds() // Holders and Collect report the damage
 		images, err := s.images(holds)
 		for _, img := range images {
-			if img.damage == nil {
+			if img.readErr == nil {
 				infos = append(infos, img.Info)
 			}
 		}
@@ -39,9 +42,9 @@ func (s *Store) List() ([]Info, error) {
 // storedImage is an image's record together with all that points at it.
 type storedImage struct {
 	Info
-	path   string
-	layers []string
-	damage error // why the record cannot be read
+	path    string
+	layers  []string
+	readErr error // of the record
 }
 
 func (s *Store) images(holds []hold) ([]storedImage, error) {
@@ -56,7 +59,7 @@ func (s *Store) images(holds []hold) ([]storedImage, error) {
 	}
 	refs := map[string][]string{}
 	for _, path := range refPaths {
-		if ref, err := readRecord[refRecord](path); err == nil {
+		if ref, err := state.Read[refRecord](path); err == nil {
 			refs[ref.Image] = append(refs[ref.Image], ref.Ref)
 		}
 	}
@@ -71,10 +74,10 @@ func (s *Store) images(holds []hold) ([]storedImage, error) {
 	}
 	var images []storedImage
 	for _, path := range paths {
-		record, damage := readRecord[imageRecord](path)
+		record, readErr := state.Read[imageRecord](path)
 		names := slices.Compact(slices.Sorted(slices.Values(refs[record.ID])))
 		info := Info{ID: record.ID, Refs: names, Size: record.Size, LastUsed: modified(path), Holders: holders[path]}
-		images = append(images, storedImage{Info: info, path: path, layers: record.Layers, damage: damage})
+		images = append(images, storedImage{Info: info, path: path, layers: record.Layers, readErr: readErr})
 	}
 	return images, nil
 }

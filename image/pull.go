@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"podns/image/registry"
+	"podns/internal/state"
 )
 
 // pull tries the mirrors and then the registry, whose verdict decides whether a
@@ -17,7 +18,7 @@ func (a *acquisition) pull(ctx context.Context) (img *Image, err error) {
 		if err == nil {
 			return img, nil
 		}
-		if !endpoint.Mirror || ctx.Err() != nil || diskFull(err) || errors.Is(err, errTooLarge) {
+		if !endpoint.Mirror || ctx.Err() != nil || diskFull(err) || errors.Is(err, errTooLarge) || errors.Is(err, state.ErrNewer) {
 			break
 		}
 		mirrors += fmt.Sprintf(" (mirror %s: %v)", endpoint.Host, err)
@@ -38,6 +39,9 @@ func (a *acquisition) pullFrom(ctx context.Context, endpoint registry.Endpoint) 
 
 	scope := a.pullScope()
 	known, err := readRecord[refRecord](a.store.refPath(a.ref.String(), scope))
+	if unreadable(err) {
+		return nil, err
+	}
 	if err == nil && client.Names(ctx, a.ref.Version(), known.Manifest) {
 		if img, err := a.reuse(scope); !errors.Is(err, errNotStored) {
 			return img, err

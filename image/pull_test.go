@@ -309,8 +309,8 @@ func start(ctx context.Context, s *Store, holder, ref string) <-chan error {
 
 func stored(s *Store, diffID v1.Hash) func() bool {
 	return func() bool {
-		_, ok := s.readLayer(diffID.String())
-		return ok
+		_, err := s.readLayer(diffID.String())
+		return err == nil
 	}
 }
 

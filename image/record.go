@@ -14,24 +14,18 @@ import (
 	"podns/internal/state"
 )
 
-// formatVersion is that of all records, and of how their files are named. Later
-// releases must go on reading it: see testdata/store-v1.
-const formatVersion = 1
+// Later releases must go on reading these records, under these names: see testdata/store-v1.
+// A start from a stored image reads no layer's record, so what a layer needs to be
+// mounted safely, the records of its images must need too.
 
 const recordSuffix = ".json"
 
-var errNewerFormat = errors.New("written by a newer podns")
-
-type header struct {
-	Version int `json:"version"`
-}
-
-func (h header) version() int { return h.Version }
+var errNotStored = errors.New("not in the store")
 
 // refRecord says which image a name stands for. Its file is named for the name and
 // a scope, which only those who may use the image can spell.
 type refRecord struct {
-	header
+	state.Header
 	Ref      string `json:"ref"`
 	Image    string `json:"image"`
 	Manifest string `json:"manifest,omitempty"` // the digest that the registry had for Ref
@@ -39,7 +33,7 @@ type refRecord struct {
 
 // imageRecord describes an image. The time of its file is that of the last use.
 type imageRecord struct {
-	header
+	state.Header
 	ID     string   `json:"id"`
 	Layers []string `json:"layers"` // names in layersDir, topmost first
 	Size   int64    `json:"size"`
@@ -48,7 +42,7 @@ type imageRecord struct {
 
 // layerRecord describes a layer. The time of its file is when a pull last wanted it.
 type layerRecord struct {
-	header
+	state.Header
 	layer.Info
 	DiffID  string `json:"diff_id"`
 	TarSize int64  `json:"tar_size"`
@@ -58,16 +52,25 @@ type layerRecord struct {
 	Origins []string `json:"origins,omitempty"`
 }
 
-func readRecord[T interface{ version() int }](path string) (T, error) {
-	record, err := state.ReadJSON[T](path)
-	switch version := record.version(); {
-	case version > formatVersion:
-		err = fmt.Errorf("read %q: %w", path, errNewerFormat)
-	case err == nil && version != formatVersion:
-		err = fmt.Errorf("read %q: it has no version", path)
+// readRecord returns errNotStored for a record that is missing or damaged, which a fetch
+// may replace. After any other error the record may be whole, and has to stay.
+func readRecord[T any, R state.Record[T]](path string) (T, error) {
+	record, err := state.Read[T, R](path)
+	if state.Lost(err) {
+		return record, errNotStored
 	}
-	return record, err
+	return record, withRemedy(err)
 }
+
+func withRemedy(err error) error {
+	if errors.Is(err, state.ErrNewer) {
+		return fmt.Errorf("%w: upgrade podns, or remove the file", err)
+	}
+	return err
+}
+
+// unreadable reports whether an error of readRecord is about a record that has to stay.
+func unreadable(err error) bool { return err != nil && !errors.Is(err, errNotStored) }
 
 // fileName stands for a list of strings. Its 120 bits cannot be matched by another
 // list, and are few enough for 128 layers to fit in one page of mount options.
@@ -84,21 +87,24 @@ func (s *Store) imagePath(id string) string { return s.path(imagesDir, fileName(
 
 func (s *Store) layerDir(diffID string) string { return s.path(layersDir, fileName(diffID)) }
 
-// readImage returns the record of an image, and whether the image can be used.
-func (s *Store) readImage(id string) (imageRecord, bool) {
+// readImage is readRecord for an image, which is not stored unless all its layers are.
+func (s *Store) readImage(id string) (imageRecord, error) {
 	record, err := readRecord[imageRecord](s.imagePath(id))
 	missing := func(name string) bool { return !exists(s.path(layersDir, name)) }
-	return record, err == nil && len(record.Layers) > 0 && !slices.ContainsFunc(record.Layers, missing)
+	if err == nil && (len(record.Layers) == 0 || slices.ContainsFunc(record.Layers, missing)) {
+		return imageRecord{}, errNotStored
+	}
+	return record, err
 }
 
-// readLayer returns the record of a layer, and whether the layer can be used.
-func (s *Store) readLayer(diffID string) (layerRecord, bool) {
+// readLayer is readRecord for a layer, which is not stored unless its directory is.
+func (s *Store) readLayer(diffID string) (layerRecord, error) {
 	dir := s.layerDir(diffID)
 	record, err := readRecord[layerRecord](dir + recordSuffix)
-	if err != nil || record.DiffID != diffID || !exists(dir) {
-		return layerRecord{}, false
+	if err == nil && (record.DiffID != diffID || !exists(dir)) {
+		return layerRecord{}, errNotStored
 	}
-	return record, true
+	return record, err
 }
 
 func exists(path string) bool {

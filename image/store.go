@@ -2,17 +2,12 @@ package image
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"podns/image/registry"
+	"podns/internal/state"
 )
 
 // The store's layout. Each kind of entry points only at kinds below it, and is
@@ -64,62 +59,26 @@ func makeLayout(dir string) error {
 
 func (s *Store) path(kind, name string) string { return filepath.Join(s.dir, kind, name) }
 
-func (s *Store) openLock() (*os.File, error) {
-	return os.OpenFile(filepath.Join(s.dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
-}
-
 // shared runs fn while no collection does. Every write of a record happens in here,
 // and nothing that waits for the network.
-func (s *Store) shared(fn func() error) error { return s.locked(unix.LOCK_SH, fn) }
+func (s *Store) shared(fn func() error) error { return s.locked(state.Shared, fn) }
 
-func (s *Store) locked(how int, fn func() error) error {
-	file, err := s.openLock()
+func (s *Store) locked(mode state.Mode, fn func() error) error {
+	lock, err := state.LockFile(filepath.Join(s.dir, lockFile), mode)
 	if err != nil {
 		return err
 	}
-	defer unlock(file)
-	if err := flock(file, how); err != nil {
-		return err
-	}
+	defer lock.Unlock()
 	return fn()
 }
 
-func flock(file *os.File, how int) error {
-	for {
-		if err := unix.Flock(int(file.Fd()), how); !errors.Is(err, unix.EINTR) {
-			return os.NewSyscallError("flock", err)
-		}
-	}
-}
-
-// unlock does not rely on closing: a child between fork and exec shares the descriptor.
-func unlock(file *os.File) {
-	_ = flock(file, unix.LOCK_UN)
-	_ = file.Close()
-}
-
-// exclusively runs fn while nobody else does for the same key. Each key locks one
-// byte of the lock file, which leaves nothing to clean up and is apart from flock.
+// exclusively runs fn while nobody else does for the same key. Keys are taken before
+// the store's lock, never under it.
 func (s *Store) exclusively(ctx context.Context, key string, fn func() error) error {
-	file, err := s.openLock()
+	lock, err := state.LockKey(ctx, filepath.Join(s.dir, lockFile), key)
 	if err != nil {
 		return err
 	}
-	defer unlock(file)
-	sum := sha256.Sum256([]byte(key))
-	span := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(binary.BigEndian.Uint64(sum[:]) >> 2), Len: 1}
-	for {
-		err := unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &span)
-		if err == nil {
-			return fn()
-		} else if !errors.Is(err, unix.EAGAIN) {
-			return os.NewSyscallError("fcntl", err)
-		}
-		// The kernel's own wait could not be cancelled.
-		select {
-		case <-time.After(20 * time.Millisecond):
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
+	defer lock.Unlock()
+	return fn()
 }
