@@ -12,17 +12,19 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
+	"podns/cluster"
 	"podns/cluster/agent"
+	"podns/cluster/catalog"
 	"podns/cluster/consul"
 	"podns/driver/config"
 	"podns/sandbox"
-	"podns/shim/discovery"
 )
 
 // node is what the one real plugin process of an agent holds.
 type node struct {
 	config  *config.Node
 	log     hclog.Logger
+	nomad   *cluster.Client
 	pods    *sandbox.Manager
 	images  *images
 	metrics *metrics
@@ -44,6 +46,9 @@ func (d *driver) openNode() (*node, error) {
 		return nil, err
 	}
 	n := &node{config: cfg, log: d.log, metrics: newMetrics()}
+	if n.nomad, err = cluster.New(cfg.Nomad); err != nil {
+		return nil, err
+	}
 	if n.images, err = openImages(dirs.Data, cfg.Images, n); err != nil {
 		return nil, err
 	}
@@ -92,7 +97,7 @@ func (n *node) inspectConfig() {
 // serveCatalog keeps trying, since a socket that cannot be made now may be later.
 func (n *node) serveCatalog(socket string) {
 	for pause := time.Second; ; pause = min(2*pause, time.Minute) {
-		err := discovery.ServeCatalog(context.Background(), n.config.Catalog, socket, n.log)
+		err := catalog.Serve(context.Background(), n.nomad, socket, n.log)
 		n.log.Error("pods cannot find services", "error", err)
 		time.Sleep(pause)
 	}

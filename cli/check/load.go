@@ -10,7 +10,6 @@ import (
 	"io"
 	"io/fs"
 	"net/http"
-	"net/url"
 	"os"
 	"slices"
 	"strconv"
@@ -18,7 +17,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"podns/internal/apiclient"
+	"podns/cluster"
 )
 
 // loader reads jobs, with the flags and variables of the nomad command.
@@ -35,9 +34,9 @@ func (l *loader) register(cmd *cobra.Command) {
 	flags.StringArrayVar(&l.varFiles, "var-file", nil, "an HCL `FILE` of job variables; repeatable")
 }
 
-func (l *loader) endpoint() apiclient.Endpoint {
+func (l *loader) endpoint() cluster.Endpoint {
 	skipVerify, _ := strconv.ParseBool(os.Getenv("NOMAD_SKIP_VERIFY"))
-	return apiclient.Endpoint{
+	return cluster.Endpoint{
 		Address: cmp.Or(l.address, os.Getenv("NOMAD_ADDR"), "http://127.0.0.1:4646"), Token: os.Getenv("NOMAD_TOKEN"),
 		CAFile: os.Getenv("NOMAD_CACERT"), CertFile: os.Getenv("NOMAD_CLIENT_CERT"), KeyFile: os.Getenv("NOMAD_CLIENT_KEY"),
 		ServerName: os.Getenv("NOMAD_TLS_SERVER_NAME"), SkipVerify: skipVerify,
@@ -46,18 +45,17 @@ func (l *loader) endpoint() apiclient.Endpoint {
 
 func (l *loader) load(ctx context.Context, source string) (j *job, err error) {
 	namespace := cmp.Or(l.namespace, os.Getenv("NOMAD_NAMESPACE"), "default")
-	query := "?namespace=" + url.QueryEscape(namespace)
 	text, err := readText(source)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		if j, err = apiclient.Get[*job](ctx, l.endpoint(), "/v1/job/"+url.PathEscape(source)+query); err != nil {
+		if j, err = cluster.ReadJob[job](ctx, l.endpoint(), namespace, source); err != nil {
 			err = fmt.Errorf("no such file, and as the id of a job in namespace %q: %w", namespace, l.explain(err))
 		}
 	case err != nil:
 	case bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")):
 		j, err = decodeJSON(text)
 	default:
-		j, err = l.parse(ctx, query, text)
+		j, err = l.parse(ctx, namespace, text)
 	}
 	if err != nil {
 		return nil, err
@@ -99,15 +97,13 @@ func decodeJSON(text []byte) (*job, error) {
 	return cmp.Or(either.Job, &either.job), nil
 }
 
-func (l *loader) parse(ctx context.Context, query string, text []byte) (*job, error) {
+func (l *loader) parse(ctx context.Context, namespace string, text []byte) (*job, error) {
 	variables, err := l.variables()
 	if err != nil {
 		return nil, err
 	}
-	// Not canonicalized, which would hide whether the job names its namespace.
-	request := struct{ JobHCL, Variables string }{string(text), variables}
-	j, err := apiclient.Post[*job](ctx, l.endpoint(), "/v1/jobs/parse"+query, request)
-	if refusal, ok := errors.AsType[*apiclient.Refusal](err); ok && refusal.Status == http.StatusBadRequest && !strings.Contains(refusal.Message, "HTTPS") {
+	j, err := cluster.ParseJob[job](ctx, l.endpoint(), namespace, string(text), variables)
+	if refusal, ok := errors.AsType[*cluster.Refusal](err); ok && refusal.Status == http.StatusBadRequest && !strings.Contains(refusal.Message, "HTTPS") {
 		return nil, fmt.Errorf("%w\nThe agent cannot read files or NOMAD_VAR_ variables for a job. If this one needs them: nomad job run -output FILE | podns check -", err)
 	} else if err != nil {
 		return nil, l.explain(err)
@@ -140,7 +136,7 @@ func (l *loader) variables() (string, error) {
 }
 
 func (l *loader) explain(err error) error {
-	refusal, answered := errors.AsType[*apiclient.Refusal](err)
+	refusal, answered := errors.AsType[*cluster.Refusal](err)
 	switch {
 	case answered && refusal.Status == http.StatusForbidden:
 		return fmt.Errorf("%w: set NOMAD_TOKEN to a token with parse-job and read-job in the job's namespace", err)

@@ -13,10 +13,9 @@ import (
 	"time"
 
 	"podns/cli/command"
+	"podns/cluster"
 	"podns/cluster/consul"
 	"podns/driver"
-	"podns/internal/apiclient"
-	"podns/shim/discovery"
 )
 
 // patience bounds a question to an agent on this machine.
@@ -106,11 +105,11 @@ func (e *exam) dns(ctx context.Context) string {
 	default:
 		ctx, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
-		if err := discovery.Probe(ctx, e.plugin.Catalog); err != nil {
+		if err := cluster.Probe(ctx, e.plugin.Nomad); err != nil {
 			e.notef(command.Fail, "pods cannot find services: %v", err)
 		}
 	}
-	return "services can be read from " + e.plugin.Catalog.NomadAddr
+	return "services can be read from " + e.plugin.Nomad.Address
 }
 
 func (e *exam) consul(ctx context.Context) string {
@@ -120,7 +119,7 @@ func (e *exam) consul(ctx context.Context) string {
 	err := consul.CheckSharing(ctx, e.agent.Consul)
 	if _, shared := errors.AsType[*consul.SharedError](err); shared {
 		e.fail(err)
-	} else if refusal, ok := errors.AsType[*apiclient.Refusal](err); ok && refusal.Status == http.StatusForbidden {
+	} else if refusal, ok := errors.AsType[*cluster.Refusal](err); ok && refusal.Status == http.StatusForbidden {
 		e.notef(command.Warn, "%v: give the agent's consul.token service:read", err)
 	} else if failure, ok := errors.AsType[*net.OpError](err); ok && failure.Op == "dial" {
 		e.notef(command.Skip, "no Consul agent answers at %s", address)

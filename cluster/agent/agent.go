@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"podns/internal/apiclient"
+	"podns/cluster"
 )
 
 // DefaultConfigDir is that of Nomad's packages.
@@ -35,7 +35,7 @@ type Agent struct {
 	CNIPath      []string
 	CNIConfigDir string
 	BridgeSubnet string
-	Consul       apiclient.Endpoint
+	Consul       cluster.Endpoint
 
 	// PluginFile holds the `plugin "podns"` block that applies, if there is one,
 	// and PluginConfig is the body of its config block.
@@ -127,7 +127,7 @@ func (p process) load() (*Agent, error) {
 	consul := func(key, variable string) string {
 		return cmp.Or(setting("consul-"+strings.ReplaceAll(key, "_", "-"), "consul", key), p.getenv(variable))
 	}
-	a.Consul = apiclient.Endpoint{
+	a.Consul = cluster.Endpoint{
 		Address: cmp.Or(consul("address", "CONSUL_HTTP_ADDR"), "127.0.0.1:8500"), Token: consul("token", "CONSUL_HTTP_TOKEN"),
 		CAFile:   p.path(consul("ca_file", "CONSUL_CACERT")),
 		CertFile: p.path(consul("cert_file", "CONSUL_CLIENT_CERT")), KeyFile: p.path(consul("key_file", "CONSUL_CLIENT_KEY")),

@@ -7,9 +7,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"podns/cluster"
 	"podns/driver/config"
 	"podns/driver/schema"
-	"podns/internal/apiclient"
 )
 
 func load(t *testing.T, p process, files map[string]string) *Agent {
@@ -82,7 +82,7 @@ func TestConsulIsTheDefaultClusters(t *testing.T) {
 		"consul.hcl": `consul { address = "127.0.0.1:8501"  ssl = true  ca_file = "ca.pem" }
 			consul { name = "other"  address = "127.0.0.1:2" }`,
 	})
-	if want := (apiclient.Endpoint{Address: "https://127.0.0.1:8501", Token: "secret", CAFile: "/work/ca.pem"}); a.Consul != want {
+	if want := (cluster.Endpoint{Address: "https://127.0.0.1:8501", Token: "secret", CAFile: "/work/ca.pem"}); a.Consul != want {
 		t.Errorf("got %+v, want %+v", a.Consul, want)
 	}
 }

@@ -5,13 +5,17 @@ package consul
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
-	"podns/internal/apiclient"
+	"podns/cluster"
 )
 
 // clientPrefix begins the id under which a Nomad client advertises itself, whatever
@@ -38,12 +42,12 @@ type check struct{ ServiceID, Status, Output string }
 
 // CheckSharing returns a [*SharedError] if more than one live Nomad client has
 // registered with an agent. Any other error means that it could not tell.
-func CheckSharing(ctx context.Context, agent apiclient.Endpoint) error {
-	services, err := apiclient.Get[map[string]service](ctx, agent, "/v1/agent/services")
+func CheckSharing(ctx context.Context, agent cluster.Endpoint) error {
+	services, err := get[map[string]service](ctx, agent, "/v1/agent/services")
 	if err != nil {
 		return fmt.Errorf("list Consul's services: %w", err)
 	}
-	checks, err := apiclient.Get[map[string]check](ctx, agent, "/v1/agent/checks")
+	checks, err := get[map[string]check](ctx, agent, "/v1/agent/checks")
 	if err != nil {
 		return fmt.Errorf("list Consul's checks: %w", err)
 	}
@@ -65,4 +69,35 @@ func CheckSharing(ctx context.Context, agent apiclient.Endpoint) error {
 		return &SharedError{Consul: agent.Address, Clients: clients}
 	}
 	return nil
+}
+
+// get reads a path of the agent's API. If the agent declines, the error is a [*cluster.Refusal].
+func get[T any](ctx context.Context, agent cluster.Endpoint, path string) (answer T, err error) {
+	const patience, maxAnswer, maxMessage = 30 * time.Second, 64 << 20, 8 << 10
+	transport, base, err := agent.Transport()
+	if err != nil {
+		return answer, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, base.JoinPath(path).String(), http.NoBody)
+	if err != nil {
+		return answer, err
+	}
+	if agent.Token != "" {
+		request.Header.Set("Authorization", "Bearer "+agent.Token)
+	}
+	response, err := (&http.Client{Transport: transport}).Do(request)
+	if err != nil {
+		return answer, err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		message, _ := io.ReadAll(io.LimitReader(response.Body, maxMessage)) // the status is enough without it
+		return answer, &cluster.Refusal{Status: response.StatusCode, Message: strings.TrimSpace(string(message))}
+	}
+	if err := json.NewDecoder(io.LimitReader(response.Body, maxAnswer)).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("decode the answer of %s: %w", agent.Address, err)
+	}
+	return answer, nil
 }

@@ -11,7 +11,7 @@ import (
 	"podns/cni"
 	"podns/driver/schema"
 	"podns/sandbox"
-	"podns/shim/discovery"
+	"podns/shim/api"
 )
 
 const (
@@ -76,7 +76,7 @@ func set(s *sandbox.Settings, key, value string) (err error) {
 	case "podns_dns":
 		s.DNS, err = parseBool(value)
 	case "podns_upstreams":
-		s.Upstreams, err = discovery.ParseUpstreams(value)
+		s.Upstreams, err = ParseUpstreams(value)
 	case "podns_catalog":
 		s.Catalog, err = parseCatalog(value)
 	}
@@ -89,7 +89,7 @@ func parseCatalog(text string) ([]string, error) {
 		return nil, fmt.Errorf("more than %d namespaces: use * for all that are granted", maxMetaItems)
 	}
 	for _, namespace := range namespaces {
-		if namespace != "*" && strings.TrimFunc(namespace, isNameRune) != "" {
+		if namespace != api.AllNamespaces && strings.TrimFunc(namespace, isNameRune) != "" {
 			return nil, fmt.Errorf("%q is not the name of a Nomad namespace", namespace)
 		}
 	}

@@ -12,13 +12,13 @@ import (
 	"strings"
 	"time"
 
+	"podns/cluster"
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/driver/policy"
 	"podns/image"
 	"podns/sandbox"
 	"podns/shim/api"
-	"podns/shim/discovery"
 )
 
 // Plugin is the config block of `plugin "podns"`, as written.
@@ -90,7 +90,7 @@ func DefaultPlugin() Plugin {
 	}
 	p.Network.Bridge, p.Network.Subnets = builtin.DefaultBridge, []string{builtin.DefaultSubnet}
 	p.CNI.Path, p.CNI.ConfigDir, p.CNI.Timeout = "/opt/cni/bin", "/etc/podns/net.d", cni.DefaultTimeout.String()
-	p.DNS.Enabled, p.DNS.Domain, p.DNS.NomadAddr = true, discovery.DefaultDomain, "http://127.0.0.1:4646"
+	p.DNS.Enabled, p.DNS.Domain, p.DNS.NomadAddr = true, api.DefaultDomain, "http://127.0.0.1:4646"
 	p.Images.GCDelay = "1h"
 	p.Logs.MaxFiles, p.Logs.MaxFileSize = 10, 10
 	return p
@@ -107,7 +107,7 @@ type Node struct {
 	CNI           cni.Config
 	DNS           bool
 	Domain        string
-	Catalog       discovery.CatalogConfig
+	Nomad         cluster.Config
 	Images        image.Options
 	BuiltinLogs   bool
 	LogLimits     api.LogLimits
@@ -168,9 +168,9 @@ func (p *Plugin) Resolve() (*Node, error) {
 	errs.add("network", n.Network.Validate())
 	n.CNI.Timeout, err = Duration(p.CNI.Timeout)
 	errs.add("cni.timeout", err)
-	errs.add("dns.domain", cmp.Or(CheckDomainName(n.Domain), discovery.CheckDomain(n.Domain)))
-	n.Catalog, err = discovery.CatalogConfig{
-		NomadAddr: p.DNS.NomadAddr, TokenFile: p.DNS.TokenFile, CAFile: p.DNS.CAFile, CertFile: p.DNS.CertFile, KeyFile: p.DNS.KeyFile,
+	errs.add("dns.domain", cmp.Or(CheckDomainName(n.Domain), api.CheckDomain(n.Domain)))
+	n.Nomad, err = cluster.Config{
+		Address: p.DNS.NomadAddr, TokenFile: p.DNS.TokenFile, CAFile: p.DNS.CAFile, CertFile: p.DNS.CertFile, KeyFile: p.DNS.KeyFile,
 	}.Normalize()
 	errs = append(errs, err) // it names its keys
 	n.Images.GCDelay, err = Duration(p.Images.GCDelay)

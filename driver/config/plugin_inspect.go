@@ -12,7 +12,7 @@ import (
 // Inspect returns what is wrong with the files and programs that the settings name.
 // Those are read at each use and may yet be installed, so none of it stops an agent.
 func (n *Node) Inspect() []error {
-	errs := problems(n.Catalog.Inspect())
+	errs := problems(n.Nomad.Inspect())
 	if path := n.Images.AuthConfig; path != "" {
 		_, err := os.ReadFile(path)
 		errs.add("images.auth_config", err)

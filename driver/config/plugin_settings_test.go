@@ -21,8 +21,8 @@ func TestNomadAddrAsPeopleWriteIt(t *testing.T) {
 	} {
 		block := DefaultPlugin()
 		block.DNS.NomadAddr, block.DNS.CAFile = c.addr, c.caFile
-		if node, err := block.Resolve(); err != nil || node.Catalog.NomadAddr != c.want {
-			t.Errorf("%q became %q, %v; want %q", c.addr, node.Catalog.NomadAddr, err, c.want)
+		if node, err := block.Resolve(); err != nil || node.Nomad.Address != c.want {
+			t.Errorf("%q became %q, %v; want %q", c.addr, node.Nomad.Address, err, c.want)
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"podns/internal/privilege"
+	"podns/shim/api"
 )
 
 // Grant is an allow block. Grants add up.
@@ -63,7 +64,7 @@ func (g Grant) Normalize() (Grant, error) {
 	g.Sysctls = each("sysctls", g.Sysctls, lowerPattern)
 	g.CSIPlugins = each("csi_plugins", g.CSIPlugins, checkPattern)
 	g.Lookups = each("lookups", g.Lookups, func(name string) (string, error) {
-		if name != "*" && strings.ContainsAny(name, "*?[") {
+		if name != api.AllNamespaces && strings.ContainsAny(name, "*?[") {
 			return "", fmt.Errorf(`%q: name each namespace, or use "*" for all`, name)
 		}
 		return name, nil // Nomad is asked by this spelling
@@ -142,12 +143,9 @@ func Check(grants []Grant, namespace string, needs Grant) error {
 	unmatched := func(wanted, patterns []string) []string {
 		return lacking(wanted, func(name string) bool { return matches(patterns, name) })
 	}
-	mayLookUp := func(name string) bool {
-		return slices.ContainsFunc(append(has.Lookups, namespace), func(granted string) bool { return granted == "*" || strings.EqualFold(granted, name) })
-	}
 	lacks := Grant{
 		Networks:       unmatched(needs.Networks, has.Networks),
-		Lookups:        lacking(needs.Lookups, mayLookUp),
+		Lookups:        lacking(needs.Lookups, api.LookupsOf(namespace, has.Lookups).Allow),
 		HostPaths:      lacking(needs.HostPaths, func(need string) bool { return coversPath(grants, has, need) }),
 		HostNamespaces: unmatched(needs.HostNamespaces, has.HostNamespaces),
 		Caps:           unmatched(needs.Caps, has.Caps),

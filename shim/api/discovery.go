@@ -1,6 +1,54 @@
 package api
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// DefaultDomain is the domain of services unless the operator names another.
+const DefaultDomain = "service.nomad"
+
+// MaxLabel is the most that DNS allows between two dots.
+const MaxLabel = 63
+
+// CheckDomain reports whether DNS can carry a name, given with or without the final dot.
+func CheckDomain(name string) error {
+	const maxName = 253
+	labels := strings.TrimSuffix(name, ".")
+	for label := range strings.SplitSeq(labels, ".") {
+		if label == "" || len(label) > MaxLabel || len(labels) > maxName {
+			return fmt.Errorf("%q is not a domain name such as %s, with 1 to %d characters between dots", name, DefaultDomain, MaxLabel)
+		}
+	}
+	return nil
+}
+
+// AllNamespaces stands for every Nomad namespace.
+const AllNamespaces = "*"
+
+// Lookups are the namespaces in which a pod may find services. They may include [AllNamespaces].
+type Lookups []string
+
+// LookupsOf returns those of a pod of a namespace: its own, and those that it was granted.
+func LookupsOf(namespace string, granted []string) Lookups {
+	return append(Lookups{namespace}, granted...)
+}
+
+// Allow reports whether the lookups cover a namespace, in any letter case.
+func (l Lookups) Allow(namespace string) bool {
+	return l.Spelling(namespace) != "" || slices.Contains(l, AllNamespaces)
+}
+
+// Spelling returns the element that names a namespace, or "".
+func (l Lookups) Spelling(namespace string) string {
+	for _, granted := range l {
+		if granted != AllNamespaces && strings.EqualFold(granted, namespace) {
+			return granted
+		}
+	}
+	return ""
+}
 
 // Discovery says how one pod finds services.
 type Discovery struct {

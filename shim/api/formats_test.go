@@ -27,3 +27,14 @@ func TestFirstProtocolIsStillSpoken(t *testing.T) {
 	}
 	wantWhole[[]Reply](t, "v1/replies.json")
 }
+
+func TestFirstCatalogProtocolIsStillSpoken(t *testing.T) {
+	spoken := wantWhole[struct {
+		Hello    CatalogHello     `json:"hello"`
+		Requests []CatalogRequest `json:"requests"`
+		Updates  []CatalogUpdate  `json:"updates"`
+	}](t, "v1/catalog.json")
+	if spoken.Hello.Version != CatalogVersion {
+		t.Errorf("the first shims greet with version %d, and the driver now wants %d", spoken.Hello.Version, CatalogVersion)
+	}
+}

@@ -1,9 +1,8 @@
 // Package discovery lets a pod find the services of Nomad's own provider: by
 // name through DNS, on fixed loopback ports, and listed in a file.
 //
-// The driver runs [ServeCatalog] once for the node. Each pod's shim calls [Start]
-// from the host's network namespace, and goes on serving what it last heard while
-// the driver is away.
+// Each pod's shim calls [Start] from the host's network namespace. It hears of services
+// from the driver, and goes on serving what it last heard while the driver is away.
 package discovery
 
 import (
@@ -13,49 +12,22 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/hashicorp/go-hclog"
-
 	"podns/netns"
 	"podns/shim/api"
 	"podns/shim/discovery/catalog"
-	"podns/shim/discovery/resolver"
 )
 
-// DefaultDomain is the domain of services unless the operator names another.
-const DefaultDomain = "service.nomad"
-
-// CheckDomain reports whether a name can be the domain of services.
-func CheckDomain(domain string) error { return resolver.CheckDomain(domain) }
-
-// CatalogConfig says how to reach the Nomad agent.
-type CatalogConfig = catalog.Config
-
-// ServeCatalog serves the node's shims on a socket that only the caller's user
-// can use, until ctx ends. It leaves Nomad alone until a pod looks something up.
-func ServeCatalog(ctx context.Context, config CatalogConfig, socketPath string, log hclog.Logger) error {
-	return catalog.Serve(ctx, config, socketPath, log)
-}
-
-// Probe reports whether the catalog can be read, and if not, what to set.
-func Probe(ctx context.Context, config CatalogConfig) error {
-	return catalog.Probe(ctx, config)
-}
-
-func grants(c api.Discovery) catalog.Grants {
-	return append(catalog.Grants{c.Namespace}, c.Lookups...)
-}
-
-func validate(c api.Discovery) error {
+func validate(c api.Discovery, lookups api.Lookups) error {
 	if c.NetNS == "" && len(c.Upstreams) > 0 {
 		return errors.New(`podns_upstreams needs a pod with its own network: give the group network mode "bridge", or the task network_mode = "pod"`)
 	}
 	for _, u := range c.Upstreams {
-		if !grants(c).Allow(cmp.Or(u.Namespace, c.Namespace)) {
+		if !lookups.Allow(cmp.Or(u.Namespace, c.Namespace)) {
 			return fmt.Errorf("podns_upstreams %q needs lookups = [%q] in an allow block", u, u.Namespace)
 		}
 	}
 	for _, namespace := range c.Catalog {
-		if namespace != catalog.All && !grants(c).Allow(namespace) {
+		if namespace != api.AllNamespaces && !lookups.Allow(namespace) {
 			return fmt.Errorf("podns_catalog needs lookups = [%q] in an allow block", namespace)
 		}
 	}
@@ -77,13 +49,14 @@ type Pod struct {
 // returns, every port listens and the catalog file exists; it waits for neither
 // the driver nor Nomad. Later trouble is told to event, from any goroutine.
 func Start(config api.Discovery, event func(message string)) (_ *Pod, err error) {
-	if err := validate(config); err != nil {
+	lookups := api.LookupsOf(config.Namespace, config.Lookups)
+	if err := validate(config, lookups); err != nil {
 		return nil, err
 	}
-	config.Domain = cmp.Or(config.Domain, DefaultDomain)
+	config.Domain = cmp.Or(config.Domain, api.DefaultDomain)
 	ctx, stop := context.WithCancel(context.Background())
 	p := &Pod{config: config, event: event, dialer: &podDialer{netNS: config.NetNS}, stop: stop}
-	p.services = catalog.NewClient(config.CatalogSocket, grants(config), func(reason string) {
+	p.services = catalog.NewClient(config.CatalogSocket, lookups, func(reason string) {
 		event("Service discovery cannot read Nomad's catalog: " + reason)
 	})
 	defer func() {

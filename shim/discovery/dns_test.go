@@ -15,10 +15,10 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sync/errgroup"
 
+	"podns/cluster"
 	"podns/internal/resolvconf"
 	"podns/internal/testenv"
 	"podns/shim/api"
-	"podns/shim/discovery"
 )
 
 const hostNetNS = "/proc/self/ns/net"
@@ -152,7 +152,7 @@ func TestStartsAgainBesideATransparentProxyWithoutIPv6(t *testing.T) {
 
 func TestAnswersOutliveTheDriver(t *testing.T) {
 	agent, socket := newFakeAgent(t), filepath.Join(t.TempDir(), "s")
-	config := discovery.CatalogConfig{NomadAddr: agent.url}
+	config := cluster.Config{Address: agent.url}
 	const name = "web.default.service.nomad"
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)
@@ -172,7 +172,7 @@ func TestAnswersOutliveTheDriver(t *testing.T) {
 
 func TestAnswersOutliveARestartOfTheServer(t *testing.T) {
 	agent, socket := newFakeAgent(t), filepath.Join(t.TempDir(), "s")
-	config := discovery.CatalogConfig{NomadAddr: agent.url}
+	config := cluster.Config{Address: agent.url}
 	const name = "web.default.service.nomad"
 	agent.set("default", "web", "10.0.0.1:80")
 	stop := serveCatalog(t, config, socket)

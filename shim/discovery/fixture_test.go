@@ -23,6 +23,8 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 
+	"podns/cluster"
+	"podns/cluster/catalog"
 	"podns/internal/resolvconf"
 	"podns/internal/testenv"
 	"podns/netns"
@@ -116,13 +118,16 @@ func (a *fakeAgent) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // serveCatalog plays the driver until stop is called or the test ends.
-func serveCatalog(tb testing.TB, config discovery.CatalogConfig, socket string) (stop func()) {
+func serveCatalog(tb testing.TB, config cluster.Config, socket string) (stop func()) {
+	nomad, err := cluster.New(config)
+	testenv.Must(tb, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
-	go func() { done <- discovery.ServeCatalog(ctx, config, socket, hclog.NewNullLogger()) }()
+	go func() { done <- catalog.Serve(ctx, nomad, socket, hclog.NewNullLogger()) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
 		testenv.Must(tb, <-done)
+		nomad.Close()
 	})
 	tb.Cleanup(stop)
 	testenv.Eventually(tb, func() error { return canDial("unix", socket) })
@@ -139,7 +144,7 @@ func canDial(network, address string) error {
 
 func newNode(tb testing.TB) (agent *fakeAgent, socket string) {
 	agent, socket = newFakeAgent(tb), filepath.Join(tb.TempDir(), "s")
-	serveCatalog(tb, discovery.CatalogConfig{NomadAddr: agent.url}, socket)
+	serveCatalog(tb, cluster.Config{Address: agent.url}, socket)
 	return agent, socket
 }
 

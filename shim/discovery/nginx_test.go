@@ -8,9 +8,9 @@ import (
 	"regexp"
 	"testing"
 
+	"podns/driver/config"
 	"podns/internal/testenv"
 	"podns/shim/api"
-	"podns/shim/discovery"
 )
 
 func TestTheManualsNginxFragmentReachesAnotherNamespace(t *testing.T) {
@@ -21,7 +21,7 @@ func TestTheManualsNginxFragmentReachesAnotherNamespace(t *testing.T) {
 	if fragment == nil {
 		t.Fatal("the manual has no nginx fragment")
 	}
-	upstreams, err := discovery.ParseUpstreams(fragment[2])
+	upstreams, err := config.ParseUpstreams(fragment[2])
 	testenv.Must(t, err)
 	p := startPod(t, socket, api.Discovery{Lookups: []string{"billing"}, Upstreams: upstreams})
 

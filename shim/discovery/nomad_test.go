@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
+	"podns/cluster"
 	"podns/internal/testenv"
 	"podns/shim/api"
-	"podns/shim/discovery"
 )
 
 const agentConfig = `
@@ -77,9 +77,9 @@ func runWeb(t *testing.T, p *pod, port int) {
 
 func TestNomadWithoutACLs(t *testing.T) {
 	startNomad(t, "")
-	testenv.Eventually(t, func() error { return discovery.Probe(t.Context(), discovery.CatalogConfig{}) })
+	testenv.Eventually(t, func() error { return cluster.Probe(t.Context(), cluster.Config{}) })
 	socket := filepath.Join(t.TempDir(), "s")
-	serveCatalog(t, discovery.CatalogConfig{}, socket)
+	serveCatalog(t, cluster.Config{}, socket)
 	p := startPod(t, socket, api.Discovery{Catalog: []string{"default"}})
 	runWeb(t, p, 8001)
 	nomad(t, "job", "stop", "-detach", "web")
@@ -101,14 +101,14 @@ func TestNomadWithTLSAndARotatedToken(t *testing.T) {
 	nomad(t, "acl", "bootstrap", tempFile(t, "root", root))
 	nomad(t, "acl", "policy", "apply", "podns", tempFile(t, "policy.hcl", `namespace "*" { capabilities = ["read-job"] }`))
 
-	config := discovery.CatalogConfig{NomadAddr: addr, CAFile: ca, CertFile: cert, KeyFile: key}
-	for remedy, config := range map[string]discovery.CatalogConfig{
+	config := cluster.Config{Address: addr, CAFile: ca, CertFile: cert, KeyFile: key}
+	for remedy, config := range map[string]cluster.Config{
 		"https://":       {},
-		"dns.ca_file":    {NomadAddr: addr},
-		"dns.cert_file":  {NomadAddr: addr, CAFile: ca},
+		"dns.ca_file":    {Address: addr},
+		"dns.cert_file":  {Address: addr, CAFile: ca},
 		"dns.token_file": config,
 	} {
-		if err := discovery.Probe(t.Context(), config); err == nil || !strings.Contains(err.Error(), remedy) {
+		if err := cluster.Probe(t.Context(), config); err == nil || !strings.Contains(err.Error(), remedy) {
 			t.Errorf("got %v, want advice about %s", err, remedy)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"podns/internal/resolvconf"
+	"podns/shim/api"
 )
 
 // ResolvConf returns the content of one task's /etc/resolv.conf. In a pod without
@@ -33,8 +34,14 @@ func (p *Pod) ResolvConf(task resolvconf.Task) ([]byte, error) {
 	domain := strings.TrimSuffix(p.config.Domain, ".")
 	conf.Searches = append([]string{domain}, conf.Searches...)
 	// Nomad allows namespaces that are too long for a label, and one would end musl's search.
-	if isName(p.config.Namespace, maxServiceName) {
+	if isLabel(p.config.Namespace) {
 		conf.Searches = append([]string{p.config.Namespace + "." + domain}, conf.Searches...)
 	}
 	return conf.Format(), nil
+}
+
+// isLabel reports whether a name can stand between two dots of a search domain.
+func isLabel(name string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
+	return name != "" && len(name) <= api.MaxLabel && strings.Trim(name, allowed) == ""
 }

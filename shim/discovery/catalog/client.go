@@ -1,3 +1,7 @@
+// Package catalog is a pod's view of the services of Nomad's own provider.
+//
+// A [Client] subscribes, at the driver, to what its pod has asked for, and keeps the
+// last answers for as long as the driver or the agent is away.
 package catalog
 
 import (
@@ -8,6 +12,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"podns/shim/api"
 )
 
 const (
@@ -21,7 +27,7 @@ const (
 // Client is one pod's view of the catalog. It connects at the first lookup.
 type Client struct {
 	socket  string
-	grants  Grants
+	grants  api.Lookups
 	report  func(reason string)
 	wake    chan struct{} // the set of watches has changed
 	changed chan struct{}
@@ -29,7 +35,7 @@ type Client struct {
 	tasks   sync.WaitGroup
 
 	mu      sync.Mutex // guards the fields below, and those of each watch
-	watches map[topic]*watch
+	watches map[api.Topic]*watch
 	outage  *time.Timer // runs from the first failure of a topic until none fails
 	told    bool        // this outage has been reported
 }
@@ -58,7 +64,7 @@ func (w *watch) settle() {
 
 // NewClient returns a client of the server at socket that finds only what grants
 // allow. It calls report once for each outage of the catalog.
-func NewClient(socket string, grants Grants, report func(reason string)) *Client {
+func NewClient(socket string, grants api.Lookups, report func(reason string)) *Client {
 	ctx, stop := context.WithCancel(context.Background())
 	c := &Client{
 		socket:  socket,
@@ -67,7 +73,7 @@ func NewClient(socket string, grants Grants, report func(reason string)) *Client
 		wake:    make(chan struct{}, 1),
 		changed: make(chan struct{}, 1),
 		stop:    stop,
-		watches: map[topic]*watch{},
+		watches: map[api.Topic]*watch{},
 	}
 	c.tasks.Go(func() { c.run(ctx) })
 	return c
@@ -88,7 +94,7 @@ func (c *Client) Close() {
 func (c *Client) Changed() <-chan struct{} { return c.changed }
 
 // watch subscribes to a topic if need be, and returns its value, if it has one.
-func (c *Client) watch(t topic) (*watch, *value) {
+func (c *Client) watch(t api.Topic) (*watch, *value) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	w := c.watches[t]
@@ -143,10 +149,10 @@ func (c *Client) converse(ctx context.Context, conn net.Conn) {
 	})
 
 	encoder := json.NewEncoder(conn)
-	if encoder.Encode(hello{Version: protocolVersion}) != nil {
+	if encoder.Encode(api.CatalogHello{Version: api.CatalogVersion}) != nil {
 		return
 	}
-	sent := map[topic]*watch{}
+	sent := map[api.Topic]*watch{}
 	for {
 		for _, r := range c.reconcile(sent) {
 			if encoder.Encode(r) != nil {
@@ -162,20 +168,20 @@ func (c *Client) converse(ctx context.Context, conn net.Conn) {
 }
 
 // reconcile makes sent equal to the watches and returns the requests that say so.
-func (c *Client) reconcile(sent map[topic]*watch) []request {
+func (c *Client) reconcile(sent map[api.Topic]*watch) []api.CatalogRequest {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var requests []request
+	var requests []api.CatalogRequest
 	for t := range sent {
 		if c.watches[t] == nil {
 			delete(sent, t)
-			requests = append(requests, request{Topic: t, Drop: true})
+			requests = append(requests, api.CatalogRequest{Topic: t, Drop: true})
 		}
 	}
 	for t, w := range c.watches {
 		if sent[t] != w {
 			sent[t] = w
-			requests = append(requests, request{Topic: t})
+			requests = append(requests, api.CatalogRequest{Topic: t})
 		}
 	}
 	return requests
@@ -184,7 +190,7 @@ func (c *Client) reconcile(sent map[topic]*watch) []request {
 func (c *Client) receive(conn net.Conn) {
 	decoder := json.NewDecoder(conn)
 	for {
-		var u update
+		var u api.CatalogUpdate
 		if decoder.Decode(&u) != nil {
 			return
 		}
@@ -193,7 +199,7 @@ func (c *Client) receive(conn net.Conn) {
 	}
 }
 
-func (c *Client) apply(u update) {
+func (c *Client) apply(u api.CatalogUpdate) {
 	fresh := newValue(u)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -223,7 +229,7 @@ func (c *Client) apply(u update) {
 
 // forgetUnlisted bounds the watches by the services that exist. It needs c.mu held.
 func (c *Client) forgetUnlisted(namespace string, sortedNames []string) {
-	maps.DeleteFunc(c.watches, func(t topic, w *watch) bool {
+	maps.DeleteFunc(c.watches, func(t api.Topic, w *watch) bool {
 		if t.Namespace != namespace || t.Service == "" {
 			return false
 		}
@@ -254,5 +260,13 @@ func (c *Client) reportOutage() {
 	c.mu.Unlock()
 	if tell {
 		c.report(reason)
+	}
+}
+
+// signal leaves a token in a channel of capacity one, unless one is waiting.
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
 	}
 }

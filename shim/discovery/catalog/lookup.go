@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/net/publicsuffix"
+
+	"podns/shim/api"
 )
 
 // Patience is counted from a topic's first use, so only the first lookups wait
@@ -20,31 +22,10 @@ const (
 	publicPatience = 100 * time.Millisecond
 )
 
-// All stands for every namespace.
-const All = "*"
-
-// Grants are the namespaces in which a pod may find services. They may include [All].
-type Grants []string
-
-// Allow reports whether the grants cover a namespace, in any letter case.
-func (g Grants) Allow(namespace string) bool {
-	return g.spelling(namespace) != "" || slices.Contains(g, All)
-}
-
-// spelling returns the grant that names a namespace, or "".
-func (g Grants) spelling(namespace string) string {
-	for _, granted := range g {
-		if granted != All && strings.EqualFold(granted, namespace) {
-			return granted
-		}
-	}
-	return ""
-}
-
 // Service is a service as it was at one moment. It is never changed.
 type Service struct {
 	Namespace, Name string
-	Instances       []Instance
+	Instances       []api.Instance
 	// IPv4 and IPv6 are the instances' distinct addresses, sorted.
 	IPv4, IPv6 []netip.Addr
 	// Endpoints are the distinct places to connect to, sorted.
@@ -65,7 +46,7 @@ type value struct {
 	service *Service // nil without instances
 }
 
-func newValue(u update) *value {
+func newValue(u api.CatalogUpdate) *value {
 	v := &value{names: u.Names, byLower: make(map[string]string, len(u.Names))}
 	for _, name := range u.Names {
 		// Of names that differ only in case, the one in lower case sorts last and wins.
@@ -78,7 +59,7 @@ func newValue(u update) *value {
 }
 
 // NewService indexes the instances of a service.
-func NewService(namespace, name string, instances []Instance) *Service {
+func NewService(namespace, name string, instances []api.Instance) *Service {
 	s := &Service{Namespace: namespace, Name: name, Instances: instances}
 	for _, instance := range instances {
 		endpoint := Endpoint{Host: instance.Address, Port: instance.Port}
@@ -135,12 +116,12 @@ type wait struct {
 // find descends through the lists of names, so that a name that does not exist
 // is answered here and leaves nothing behind.
 func (c *Client) find(namespace, name string) (*Service, wait) {
-	exact := c.grants.spelling(namespace)
+	exact := c.grants.Spelling(namespace)
 	if exact == "" {
-		if !slices.Contains(c.grants, All) {
+		if !slices.Contains(c.grants, api.AllNamespaces) {
 			return nil, wait{}
 		}
-		namespaces, pending := c.get(topic{})
+		namespaces, pending := c.get(api.Topic{})
 		if namespaces == nil {
 			if _, public := publicsuffix.PublicSuffix(namespace); public {
 				pending.deadline = pending.deadline.Add(publicPatience - patience)
@@ -151,11 +132,11 @@ func (c *Client) find(namespace, name string) (*Service, wait) {
 			return nil, wait{}
 		}
 	}
-	services, pending := c.get(topic{Namespace: exact})
+	services, pending := c.get(api.Topic{Namespace: exact})
 	if services == nil || services.byLower[name] == "" {
 		return nil, pending.unlessOver()
 	}
-	found, pending := c.get(topic{Namespace: exact, Service: services.byLower[name]})
+	found, pending := c.get(api.Topic{Namespace: exact, Service: services.byLower[name]})
 	if found == nil {
 		return nil, pending.unlessOver()
 	}
@@ -163,7 +144,7 @@ func (c *Client) find(namespace, name string) (*Service, wait) {
 }
 
 // get returns a topic's value, or else the wait for it, if there is any hope.
-func (c *Client) get(t topic) (*value, wait) {
+func (c *Client) get(t api.Topic) (*value, wait) {
 	w, v := c.watch(t)
 	if v != nil {
 		return v, wait{}
@@ -182,12 +163,12 @@ func (w wait) unlessOver() wait {
 	return wait{}
 }
 
-// List returns the services of those namespaces that are granted, sorted. [All]
+// List returns the services of those namespaces that are granted, sorted. "*"
 // stands for every granted one. It does not wait: while answers are on their way,
 // or if none could be had, ok is false, and [Client.Changed] says when to call again.
 func (c *Client) List(namespaces []string) (services []*Service, ok bool) {
 	var answered, waiting bool
-	get := func(t topic) *value {
+	get := func(t api.Topic) *value {
 		v, pending := c.get(t)
 		waiting = waiting || pending.settled != nil
 		if v == nil {
@@ -199,24 +180,24 @@ func (c *Client) List(namespaces []string) (services []*Service, ok bool) {
 
 	var exact []string
 	for _, namespace := range namespaces {
-		switch spelling := c.grants.spelling(namespace); {
+		switch spelling := c.grants.Spelling(namespace); {
 		case spelling != "":
 			exact = append(exact, spelling)
-		case namespace == All && slices.Contains(c.grants, All):
-			exact = append(append(exact, get(topic{}).names...), c.grants...)
-		case namespace == All:
+		case namespace == api.AllNamespaces && slices.Contains(c.grants, api.AllNamespaces):
+			exact = append(append(exact, get(api.Topic{}).names...), c.grants...)
+		case namespace == api.AllNamespaces:
 			exact = append(exact, c.grants...)
 		case c.grants.Allow(namespace):
-			exact = append(exact, cmp.Or(get(topic{}).byLower[strings.ToLower(namespace)], namespace))
+			exact = append(exact, cmp.Or(get(api.Topic{}).byLower[strings.ToLower(namespace)], namespace))
 		}
 	}
 	slices.Sort(exact)
 	for _, namespace := range slices.Compact(exact) {
-		if namespace == All {
+		if namespace == api.AllNamespaces {
 			continue
 		}
-		for _, name := range get(topic{Namespace: namespace}).names {
-			if service := get(topic{Namespace: namespace, Service: name}).service; service != nil {
+		for _, name := range get(api.Topic{Namespace: namespace}).names {
+			if service := get(api.Topic{Namespace: namespace, Service: name}).service; service != nil {
 				services = append(services, service)
 			}
 		}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	"podns/shim/api"
 	"podns/shim/discovery/catalog"
 )
 
@@ -19,9 +20,9 @@ func (c everyName) Lookup(_ context.Context, _, _ string) *catalog.Service { ret
 // FuzzRespond checks that any packet gets a reply that fits and that another
 // implementation can read, or none.
 func FuzzRespond(f *testing.F) {
-	instances := []catalog.Instance{{Address: "db.example", Port: 1}, {Address: "a..b", Port: 1}, {Address: "fd00::1", Port: 1}}
+	instances := []api.Instance{{Address: "db.example", Port: 1}, {Address: "a..b", Port: 1}, {Address: "fd00::1", Port: 1}}
 	for i := range 200 {
-		instances = append(instances, catalog.Instance{Address: fmt.Sprint("10.0.0.", i), Port: 80})
+		instances = append(instances, api.Instance{Address: fmt.Sprint("10.0.0.", i), Port: 80})
 	}
 	r, err := New("service.nomad", "default", everyName{catalog.NewService("default", "web", instances)})
 	if err != nil {

@@ -4,12 +4,12 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/hex"
-	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"podns/shim/api"
 	"podns/shim/discovery/catalog"
 )
 
@@ -30,17 +30,8 @@ type Catalog interface {
 type zone string
 
 func newZone(domain string) (zone, error) {
-	wire, ok := wireName(strings.ToLower(domain))
-	if !ok {
-		return "", fmt.Errorf("%q is not a domain name such as service.nomad, with 1 to %d characters between dots", domain, maxLabel)
-	}
-	return zone(wire), nil
-}
-
-// CheckDomain reports whether [New] takes a domain.
-func CheckDomain(domain string) error {
-	_, err := newZone(domain)
-	return err
+	wire, _ := wireName(strings.ToLower(domain))
+	return zone(wire), api.CheckDomain(domain)
 }
 
 // A subject is what a name in the zone refers to.

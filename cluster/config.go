@@ -1,4 +1,4 @@
-package catalog
+package cluster
 
 import (
 	"cmp"
@@ -16,27 +16,27 @@ import (
 
 const defaultHost, defaultPort = "127.0.0.1", "4646"
 
-// Config says how to reach the Nomad agent. The files are read at each use, so
+// Config says how the driver reaches Nomad. The files are read at each use, so
 // they can be replaced at any time. NOMAD_* variables are never consulted.
 type Config struct {
-	NomadAddr string // a URL, or a host with or without a port; "" is 127.0.0.1
+	Address   string // a URL, or a host with or without a port; "" is 127.0.0.1
 	TokenFile string
 	CAFile    string
 	CertFile  string
 	KeyFile   string
 }
 
-// Normalize checks all that needs no file, and makes NomadAddr a URL.
+// Normalize checks all that needs no file, and makes Address a URL.
 func (c Config) Normalize() (Config, error) {
 	base, err := c.baseURL()
 	if err == nil {
-		c.NomadAddr = base.String()
+		c.Address = base.String()
 	}
 	return c, errors.Join(err, c.checkPair())
 }
 
 func (c Config) baseURL() (*url.URL, error) {
-	addr := cmp.Or(strings.TrimSpace(c.NomadAddr), defaultHost)
+	addr := cmp.Or(strings.TrimSpace(c.Address), defaultHost)
 	if ip, err := netip.ParseAddr(addr); err == nil {
 		addr = net.JoinHostPort(ip.String(), defaultPort)
 	}
@@ -51,7 +51,7 @@ func (c Config) baseURL() (*url.URL, error) {
 	}
 	base, err := url.Parse(addr)
 	if err != nil || !isHTTPAddr(base) {
-		return nil, fmt.Errorf("dns.nomad_addr: %q is not an address such as 127.0.0.1:4646 or https://nomad.internal:4646", c.NomadAddr)
+		return nil, fmt.Errorf("dns.nomad_addr: %q is not an address such as 127.0.0.1:4646 or https://nomad.internal:4646", c.Address)
 	}
 	if bare && base.Port() == "" {
 		base.Host = net.JoinHostPort(base.Hostname(), defaultPort)
@@ -80,7 +80,7 @@ func (c Config) Inspect() (errs []error) {
 	if _, err := c.token(); err != nil {
 		errs = append(errs, err)
 	}
-	if strings.HasPrefix(c.NomadAddr, "http://") && c.CAFile+c.CertFile != "" {
+	if strings.HasPrefix(c.Address, "http://") && c.CAFile+c.CertFile != "" {
 		return append(errs, errors.New("dns.ca_file and dns.cert_file have no effect with http://: use https:// in dns.nomad_addr"))
 	}
 	if _, err := c.tlsConfig(); err != nil {

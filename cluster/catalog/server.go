@@ -1,3 +1,5 @@
+// Package catalog carries the services of Nomad's own provider to the shims of a node,
+// in the protocol of [api.CatalogVersion]. The load on Nomad does not grow with their number.
 package catalog
 
 import (
@@ -13,23 +15,21 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
+
+	"podns/cluster"
+	"podns/shim/api"
 )
 
-// Serve answers clients on a unix socket at path until ctx ends. It asks nothing
-// of Nomad until a client subscribes to something.
-func Serve(ctx context.Context, config Config, path string, log hclog.Logger) error {
-	a, err := newAgent(config)
-	if err != nil {
-		return err
-	}
-	defer a.transport.CloseIdleConnections()
+// Serve answers clients on a unix socket at path, which only the caller's user can use,
+// until ctx ends. It asks nothing of Nomad until a client subscribes to something.
+func Serve(ctx context.Context, nomad *cluster.Client, path string, log hclog.Logger) error {
 	listener, err := listen(path)
 	if err != nil {
 		return fmt.Errorf("serve the service catalog: %w", err)
 	}
 	context.AfterFunc(ctx, func() { listener.Close() })
 
-	h := &hub{agent: a, log: log, feeds: map[topic]*feed{}}
+	h := &hub{nomad: nomad, log: log, feeds: map[api.Topic]*feed{}}
 	defer h.tasks.Wait()
 	for {
 		conn, err := listener.AcceptUnix()
@@ -80,7 +80,7 @@ func (h *hub) serve(ctx context.Context, conn *net.UnixConn) {
 	defer hangUp()
 	context.AfterFunc(connected, func() { conn.Close() })
 
-	var greeting hello
+	var greeting api.CatalogHello
 	decoder := json.NewDecoder(conn)
 	if !fromOwnUser(conn) || decoder.Decode(&greeting) != nil {
 		return
@@ -91,18 +91,18 @@ func (h *hub) serve(ctx context.Context, conn *net.UnixConn) {
 		s.send(connected, conn)
 	})
 
-	topics := map[topic]struct{}{}
+	topics := map[api.Topic]struct{}{}
 	defer func() {
 		for t := range topics {
 			h.unsubscribe(t, s)
 		}
 	}()
 	for {
-		var r request
+		var r api.CatalogRequest
 		switch {
 		case decoder.Decode(&r) != nil:
 			return
-		case greeting.Version != protocolVersion:
+		case greeting.Version != api.CatalogVersion:
 			s.reject(r.Topic, greeting.Version)
 		case r.Drop:
 			delete(topics, r.Topic)
@@ -120,23 +120,26 @@ type session struct {
 	wake chan struct{}
 
 	mu     sync.Mutex // guards unsent
-	unsent map[topic][]byte
+	unsent map[api.Topic][]byte
 }
 
-func (s *session) enqueue(t topic, encoded []byte) {
+func (s *session) enqueue(t api.Topic, encoded []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.unsent == nil {
-		s.unsent = map[topic][]byte{}
+		s.unsent = map[api.Topic][]byte{}
 	}
 	s.unsent[t] = encoded
-	signal(s.wake)
+	select {
+	case s.wake <- struct{}{}:
+	default: // the sender has yet to take the last token
+	}
 }
 
 // reject answers a shim that is newer than this driver, as after a downgrade.
-func (s *session) reject(t topic, version int) {
-	reason := fmt.Sprintf("the pod speaks version %d of the catalog protocol and the driver %d; restart the allocation", version, protocolVersion)
-	if encoded, err := json.Marshal(update{Topic: t, Error: reason}); err == nil {
+func (s *session) reject(t api.Topic, version int) {
+	reason := fmt.Sprintf("the pod speaks version %d of the catalog protocol and the driver %d; restart the allocation", version, api.CatalogVersion)
+	if encoded, err := json.Marshal(api.CatalogUpdate{Topic: t, Error: reason}); err == nil {
 		s.enqueue(t, encoded)
 	}
 }

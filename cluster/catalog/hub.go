@@ -10,11 +10,16 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+
+	"podns/cluster"
+	"podns/shim/api"
 )
 
 const (
 	// pace is the least time between two readings of the catalog, however fast it changes.
 	pace = 500 * time.Millisecond
+	// blockingWait is the longest that Nomad holds a query for a change.
+	blockingWait = 5 * time.Minute
 	// retryDelay is the time after which a failed reading is repeated.
 	retryDelay = time.Second
 	// linger keeps a topic after its last subscriber, for the next of a run of short-lived pods.
@@ -27,12 +32,12 @@ const (
 // single index for all registrations, though, so the hub blocks on the list of
 // names and, when the index moves, reads the wanted services again.
 type hub struct {
-	agent *agent
+	nomad *cluster.Client
 	log   hclog.Logger
 	tasks sync.WaitGroup
 
 	mu        sync.Mutex // guards the fields below, and those of each feed
-	feeds     map[topic]*feed
+	feeds     map[api.Topic]*feed
 	directory *directory // the latest; nil while there are no feeds
 	unwatch   context.CancelFunc
 }
@@ -52,7 +57,7 @@ type feed struct {
 	stop        context.CancelFunc
 }
 
-func (h *hub) subscribe(ctx context.Context, t topic, s *session) {
+func (h *hub) subscribe(ctx context.Context, t api.Topic, s *session) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.directory == nil {
@@ -71,7 +76,7 @@ func (h *hub) subscribe(ctx context.Context, t topic, s *session) {
 	}
 }
 
-func (h *hub) unsubscribe(t topic, s *session) {
+func (h *hub) unsubscribe(t api.Topic, s *session) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	f := h.feeds[t]
@@ -88,7 +93,7 @@ func (h *hub) unsubscribe(t topic, s *session) {
 	}
 }
 
-func (h *hub) expire(t topic, f *feed) {
+func (h *hub) expire(t api.Topic, f *feed) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.feeds[t] != f || len(f.subscribers) > 0 {
@@ -113,11 +118,8 @@ func (h *hub) startWatching(ctx context.Context) {
 // watch replaces the directory whenever a registration changes, anywhere.
 func (h *hub) watch(ctx context.Context, dir *directory) {
 	for {
-		names, index, err := h.agent.list(ctx, "*", dir.index, blockingWait)
-		next := &directory{names: names, index: index, replaced: make(chan struct{})}
-		if err != nil {
-			next.names, next.err = nil, err
-		}
+		names, index, err := h.nomad.ServiceNames(ctx, api.AllNamespaces, dir.index, blockingWait)
+		next := &directory{names: names, index: index, err: err, replaced: make(chan struct{})}
 		h.mu.Lock()
 		if ctx.Err() != nil {
 			h.mu.Unlock()
@@ -148,7 +150,7 @@ func (h *hub) watch(ctx context.Context, dir *directory) {
 }
 
 // follow publishes a topic anew for each directory, skipping those that it was too slow for.
-func (h *hub) follow(ctx context.Context, t topic, f *feed) {
+func (h *hub) follow(ctx context.Context, t api.Topic, f *feed) {
 	for {
 		h.mu.Lock()
 		dir := h.directory
@@ -163,7 +165,7 @@ func (h *hub) follow(ctx context.Context, t topic, f *feed) {
 				return
 			}
 			if err != nil {
-				u = update{Topic: t, Error: err.Error()}
+				u = api.CatalogUpdate{Topic: t, Error: err.Error()}
 				retry = time.After(retryDelay)
 			}
 			h.publish(f, u)
@@ -177,7 +179,7 @@ func (h *hub) follow(ctx context.Context, t topic, f *feed) {
 	}
 }
 
-func (h *hub) read(ctx context.Context, t topic, dir *directory) (u update, err error) {
+func (h *hub) read(ctx context.Context, t api.Topic, dir *directory) (u api.CatalogUpdate, err error) {
 	u.Topic = t
 	switch {
 	case dir.err != nil:
@@ -185,19 +187,19 @@ func (h *hub) read(ctx context.Context, t topic, dir *directory) (u update, err 
 	case t.Namespace == "":
 		u.Names = slices.Sorted(maps.Keys(dir.names))
 	case t.Service != "":
-		u.Instances, err = h.agent.instances(ctx, t, dir.index)
+		u.Instances, err = h.nomad.Instances(ctx, t.Namespace, t.Service, dir.index)
 	case dir.names[t.Namespace] != nil:
 		u.Names = dir.names[t.Namespace]
 	default:
 		// Empty, or hidden from our token: only asking by name tells which.
 		var names map[string][]string
-		names, _, err = h.agent.list(ctx, t.Namespace, 0, 0)
+		names, _, err = h.nomad.ServiceNames(ctx, t.Namespace, 0, 0)
 		u.Names = names[t.Namespace]
 	}
 	return u, err
 }
 
-func (h *hub) publish(f *feed, u update) {
+func (h *hub) publish(f *feed, u api.CatalogUpdate) {
 	encoded, err := json.Marshal(u)
 	if err != nil {
 		h.log.Error("cannot encode an update of the service catalog", "error", err)

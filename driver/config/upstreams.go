@@ -1,10 +1,9 @@
-package discovery
+package config
 
 import (
 	"fmt"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"podns/shim/api"
 )
@@ -22,7 +21,7 @@ const (
 func ParseUpstreams(list string) ([]api.Upstream, error) {
 	var upstreams []api.Upstream
 	byPort := map[uint16]api.Upstream{}
-	for item := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
+	for _, item := range words(list) {
 		if len(upstreams) == maxUpstreams {
 			return nil, fmt.Errorf("more than %d upstreams", maxUpstreams)
 		}
@@ -53,7 +52,5 @@ func parseUpstream(item string) (api.Upstream, error) {
 }
 
 func isName(s string, maxLength int) bool {
-	return s != "" && len(s) <= maxLength && !strings.ContainsFunc(s, func(r rune) bool {
-		return r > unicode.MaxASCII || !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '-' && r != '_'
-	})
+	return s != "" && len(s) <= maxLength && !strings.Contains(s, ".") && strings.TrimFunc(s, isNameRune) == ""
 }

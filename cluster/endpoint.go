@@ -1,0 +1,70 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+)
+
+// Endpoint is an agent and how to prove oneself to it, as the variables of the nomad
+// and consul commands say that. It is for occasional questions, and keeps no connection.
+type Endpoint struct {
+	Address string // an http, https or unix URL
+	Token   string
+
+	CAFile, CertFile, KeyFile string
+	ServerName                string
+	SkipVerify                bool
+}
+
+// Refusal is an answer other than 200.
+type Refusal struct {
+	Status  int
+	Message string
+}
+
+func (r *Refusal) Error() string { return cmp.Or(r.Message, http.StatusText(r.Status)) }
+
+// Transport returns what connects to the agent, and the URL that requests start with.
+func (e Endpoint) Transport() (*http.Transport, *url.URL, error) {
+	t := &http.Transport{DisableKeepAlives: true}
+	if socket, ok := strings.CutPrefix(e.Address, "unix://"); ok {
+		t.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		}
+		return t, &url.URL{Scheme: "http", Host: "localhost"}, nil
+	}
+	base, err := url.ParseRequestURI(e.Address)
+	if err == nil && base.Scheme == "https" {
+		t.TLSClientConfig, err = e.tlsConfig()
+	}
+	return t, base, err
+}
+
+func (e Endpoint) tlsConfig() (*tls.Config, error) {
+	config := &tls.Config{ServerName: e.ServerName, InsecureSkipVerify: e.SkipVerify}
+	if e.CAFile != "" {
+		pem, err := os.ReadFile(e.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("read CA: %w", err)
+		}
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("read CA %q: it holds no PEM certificate", e.CAFile)
+		}
+	}
+	if e.CertFile != "" {
+		pair, err := tls.LoadX509KeyPair(e.CertFile, e.KeyFile)
+		if err != nil {
+			return nil, fmt.Errorf("load client certificate: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return config, nil
+}

@@ -1,0 +1,93 @@
+package cluster
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+)
+
+// never is less than the time since the zero time, which is what a server reports
+// as its last contact with a leader until it has had one.
+const never = 100 * 365 * 24 * time.Hour
+
+// A query is one that any server may answer. Unless after is 0, it blocks until
+// Nomad's index has passed that, or wait is over.
+type query struct {
+	namespace string
+	after     uint64
+	wait      time.Duration
+}
+
+// list runs a query, and returns the items and their index, which is 0 if the agent
+// cannot block. Its errors say which of the plugin's settings to correct.
+func list[T any](ctx context.Context, c *Client, q query, call func(*nomad.QueryOptions) ([]*T, *nomad.QueryMeta, error)) ([]*T, uint64, error) {
+	options, timeout := &nomad.QueryOptions{Namespace: q.namespace, AllowStale: true}, requestTimeout
+	if q.after > 0 {
+		options.WaitIndex, options.WaitTime = q.after, q.wait
+		timeout += q.wait + q.wait/16 // Nomad adds that much jitter
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+
+	items, meta, err := call(options.WithContext(ctx))
+	if refusal, ok := errors.AsType[nomad.UnexpectedResponseError](err); ok {
+		return nil, 0, c.refused(refusal, q.namespace)
+	} else if unsent, ok := errors.AsType[tokenError](err); ok {
+		return nil, 0, unsent.error
+	} else if err != nil {
+		return nil, 0, c.unreachable(err)
+	}
+	// Such a server has not replayed its log, and would say that everything is gone.
+	if meta.LastContact > never {
+		return nil, 0, fmt.Errorf("ask Nomad at %s: the server has had no leader since it started; check that the servers can elect one", c.address)
+	}
+	return slices.DeleteFunc(items, func(item *T) bool { return item == nil }), meta.LastIndex, nil
+}
+
+func (c *Client) usesTLS() bool { return strings.HasPrefix(c.address, "https://") }
+
+func (c *Client) unreachable(err error) error {
+	// The request's URL changes with every index, and would make each failure look new.
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		err = failure.Err
+	}
+	remedy := "set dns.nomad_addr to the agent's HTTP address"
+	var op *net.OpError
+	switch {
+	case errors.As(err, new(x509.UnknownAuthorityError)):
+		remedy = "set dns.ca_file to the CA of the agent's certificate"
+	case errors.As(err, new(x509.HostnameError)):
+		remedy = "set dns.nomad_addr to a name in the agent's certificate"
+	case errors.Is(err, http.ErrSchemeMismatch) || errors.As(err, new(tls.RecordHeaderError)):
+		remedy = "use http:// in dns.nomad_addr"
+	case c.usesTLS() && (!errors.As(err, &op) || op.Op != "dial"):
+		// TLS 1.3 rejects a client after the handshake, which can look like any broken connection.
+		remedy = "if the agent has verify_https_client, set dns.cert_file and dns.key_file"
+	}
+	return fmt.Errorf("ask Nomad at %s: %w; %s", c.address, err, remedy)
+}
+
+func (c *Client) refused(refusal nomad.UnexpectedResponseError, namespace string) error {
+	code := refusal.StatusCode()
+	status := fmt.Sprint(code, " ", refusal.StatusText())
+	denied := code == http.StatusForbidden || code == http.StatusUnauthorized
+	switch {
+	case denied && c.tokenFile == "":
+		return fmt.Errorf("list services: %s; set dns.token_file to a file that holds a token with read-job in namespace %q", status, namespace)
+	case denied:
+		return fmt.Errorf("list services: %s; the token in dns.token_file %q must be valid and have read-job in namespace %q", status, c.tokenFile, namespace)
+	case code == http.StatusBadRequest && !c.usesTLS():
+		return fmt.Errorf("ask Nomad at %s: %s; if the agent has TLS, use https:// in dns.nomad_addr and set dns.ca_file", c.address, status)
+	}
+	return fmt.Errorf("ask Nomad at %s: %s: %.200q; check dns.nomad_addr and that the agent reaches its servers", c.address, status, refusal.Body())
+}
