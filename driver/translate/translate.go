@@ -19,6 +19,7 @@ import (
 	"podns/driver/policy"
 	"podns/driver/proto"
 	"podns/image"
+	"podns/internal/resolvconf"
 	"podns/sandbox"
 )
 
@@ -192,7 +193,6 @@ func checkLimits(nomad *proto.TaskConfig, k *config.Task) error {
 		{"devices", len(k.Devices) + len(nomad.GetDevices()), 512},
 		{"extra_hosts", len(k.ExtraHosts), 4096},
 		{"ports", len(k.Ports) + len(k.PortMap), 16384},
-		{"DNS settings", len(k.DNSServers) + len(k.DNSSearchDomains) + len(k.DNSOptions), 256},
 		{"sysctl", len(k.Sysctl), 256},
 		{"group_add", len(k.GroupAdd), 1024},
 		{"cap_add, cap_drop and security_opt", len(k.CapAdd) + len(k.CapDrop) + len(k.SecurityOpt), 256},
@@ -203,5 +203,5 @@ func checkLimits(nomad *proto.TaskConfig, k *config.Task) error {
 			return fmt.Errorf("%s: %d entries are more than the limit of %d: remove some", list.name, list.size, list.limit)
 		}
 	}
-	return nil
+	return resolvconf.Task{Servers: k.DNSServers, Searches: k.DNSSearchDomains, Options: k.DNSOptions}.CheckLimits()
 }

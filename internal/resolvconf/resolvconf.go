@@ -55,15 +55,31 @@ type File struct {
 	Searches, Options []string
 }
 
+type list struct {
+	what  string
+	words []string
+}
+
+func (t Task) lists() []list {
+	return []list{{"server", t.Servers}, {"search domain", t.Searches}, {"option", t.Options}}
+}
+
+// CheckLimits is the part of [Task.Parse] that looks only at the lengths of the lists.
+func (t Task) CheckLimits() error {
+	for _, list := range t.lists() {
+		if len(list.words) > maxListLength {
+			return fmt.Errorf("%d DNS %ss are more than the %d allowed", len(list.words), list.what, maxListLength)
+		}
+	}
+	return nil
+}
+
 // Parse checks what the job said. No value that passes can add a line or a word.
 func (t Task) Parse() (File, error) {
-	for _, list := range []struct {
-		what  string
-		words []string
-	}{{"server", t.Servers}, {"search domain", t.Searches}, {"option", t.Options}} {
-		if len(list.words) > maxListLength {
-			return File{}, fmt.Errorf("%d DNS %ss are more than the %d allowed", len(list.words), list.what, maxListLength)
-		}
+	if err := t.CheckLimits(); err != nil {
+		return File{}, err
+	}
+	for _, list := range t.lists() {
 		if i := slices.IndexFunc(list.words, isNotWord); i >= 0 {
 			return File{}, fmt.Errorf("DNS %s %.80q must be one word of printable ASCII, without blanks, # or ;: give each its own element of the list", list.what, list.words[i])
 		}
