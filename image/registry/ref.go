@@ -1,12 +1,14 @@
 package registry
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"strconv"
 	"strings"
 
+	"github.com/distribution/reference"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 )
 
@@ -15,12 +17,14 @@ const (
 	// The library would ask index.docker.io, which firewalls made for docker need not allow.
 	dockerHubServer = "registry-1.docker.io"
 
-	maxNameLength = 255
-	maxTagLength  = 128
-
 	digits = "0123456789"
 	lower  = "abcdefghijklmnopqrstuvwxyz"
 	upper  = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+)
+
+var (
+	errDigest = errors.New(`want "sha256:" and 64 hexadecimal digits after the "@"`)
+	errTag    = errors.New(`a tag has 1 to 128 letters, digits, "_", "." or "-", and starts with neither of the last two`)
 )
 
 // Ref names an image. Exactly one of Tag and Digest is set.
@@ -41,47 +45,65 @@ func ParseRef(s string) (Ref, error) {
 	return ref, nil
 }
 
-func parseRef(s string) (ref Ref, err error) {
+func parseRef(s string) (Ref, error) {
 	if strings.Contains(s, "://") {
-		return ref, errors.New("want [registry/]name[:tag][@digest], with no scheme")
+		return Ref{}, errors.New("want [registry/]name[:tag][@digest], with no scheme")
 	}
-	s, digest, pinned := strings.Cut(s, "@")
-	ref.Host, ref.Tag = dockerHub, "latest"
-	if i := strings.LastIndexByte(s, ':'); i > strings.LastIndexByte(s, '/') {
-		s, ref.Tag = s[:i], s[i+1:]
+	host, rest := cutHost(s)
+	if canonicalHost(host) == dockerHub && !strings.Contains(rest, "/") {
+		rest = "library/" + rest
 	}
-	if pinned {
-		if ref.Digest, err = v1.NewHash(digest); err != nil {
-			return ref, errors.New(`want "sha256:" and 64 hexadecimal digits after the "@"`)
+	repository := rest[:strings.IndexAny(rest+":", ":@")]
+	named, err := reference.ParseDockerRef(standIn(repository) + rest[len(repository):])
+	if err != nil {
+		return Ref{}, whyMalformed(repository, rest)
+	}
+	ref := Ref{Host: canonicalHost(host), Repository: repository}
+	switch named := named.(type) {
+	case reference.Digested:
+		if ref.Digest, err = v1.NewHash(named.Digest().String()); err != nil {
+			return Ref{}, errDigest
 		}
+	case reference.Tagged:
+		ref.Tag = named.Tag()
 	}
-	if !only(ref.Tag, lower+upper+digits+"_.-") || len(ref.Tag) > maxTagLength || only(ref.Tag[:1], ".-") {
-		return ref, fmt.Errorf(`a tag has 1 to %d letters, digits, "_", "." or "-", and starts with neither of the last two`, maxTagLength)
-	}
-	if pinned {
-		ref.Tag = ""
-	}
+	// Checked last, since in a name with a login this can be a part of the password.
+	return ref, CheckHost(host)
+}
+
+// cutHost does not leave this to the library, which takes "Team/app" for a name on the
+// host "Team", and refuses some hosts that the plugin's settings accept.
+func cutHost(s string) (host, rest string) {
 	if host, rest, ok := strings.Cut(s, "/"); ok && (host == "localhost" || strings.ContainsAny(host, ".:")) {
-		if err := CheckHost(host); err != nil {
-			return ref, err
+		return host, rest
+	}
+	return dockerHub, s
+}
+
+// standIn is what the library is shown for a repository. podns accepts any run of
+// separators, as in "a._b", and the library only runs of dashes.
+func standIn(repository string) string {
+	return "localhost/" + strings.NewReplacer(".", "-", "_", "-").Replace(repository)
+}
+
+// whyMalformed stands in for the library's error, which is the same for every part of
+// a name, or else quotes the name with its login.
+func whyMalformed(repository, rest string) error {
+	if _, digest, pinned := strings.Cut(rest, "@"); pinned {
+		if _, err := v1.NewHash(digest); err != nil {
+			return errDigest
 		}
-		ref.Host, s = canonicalHost(host), rest
 	}
-	if ref.Host == dockerHub && !strings.Contains(s, "/") {
-		s = "library/" + s
-	}
-	ref.Repository = s
-	return ref, checkRepository(s)
+	return cmp.Or(checkRepository(repository), errTag)
 }
 
 func checkRepository(name string) error {
-	if len(name) > maxNameLength {
-		return fmt.Errorf("a name has at most %d characters", maxNameLength)
-	}
-	for part := range strings.SplitSeq(name, "/") {
-		if !only(part, lower+digits+"_.-") || strings.Trim(part, "_.-") != part {
-			return errors.New(`a name has lower-case letters and digits, with "/", ".", "_" or "-" between them`)
-		}
+	_, err := reference.WithName(standIn(name))
+	switch {
+	case errors.Is(err, reference.ErrNameTooLong):
+		return fmt.Errorf("a name has at most %d characters", reference.RepositoryNameTotalLengthMax)
+	case err != nil:
+		return errors.New(`a name has lower-case letters and digits, with "/", ".", "_" or "-" between them`)
 	}
 	return nil
 }
