@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"podns/internal/failpoint"
+	"podns/internal/state"
 	"podns/netns"
 )
 
@@ -28,7 +29,7 @@ const (
 // other error it holds the plugins that failed, and Detach should be called again.
 func Detach(ctx context.Context, stateDir, netnsPath string) error {
 	steps, err := load(stateDir)
-	if errors.Is(err, errDamaged) {
+	if errors.Is(err, state.ErrDamaged) {
 		return errors.Join(fmt.Errorf("%w: %w", ErrAbandoned, err), save(stateDir, nil))
 	}
 	if err != nil || len(steps) == 0 {

@@ -12,17 +12,12 @@ import (
 	"podns/internal/state"
 )
 
-const (
-	recordVersion = 1
-	recordName    = "cni.json"
-)
-
-var errDamaged = errors.New("the record is damaged")
+const recordName = "cni.json"
 
 // A record lists the plugin calls that may have acquired something, in ADD order.
 type record struct {
-	Version int    `json:"version"`
-	Steps   []step `json:"steps"`
+	state.Header
+	Steps []step `json:"steps"`
 }
 
 // A step is one plugin on one interface, with all that is needed to call it again.
@@ -49,22 +44,14 @@ type step struct {
 
 // load returns no steps if there is no record.
 func load(stateDir string) ([]step, error) {
-	path := filepath.Join(stateDir, recordName)
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("read network record: %w", err)
-	}
-	var r record
-	err = json.Unmarshal(data, &r)
+	r, err := state.Read[record](filepath.Join(stateDir, recordName))
 	switch {
-	case r.Version > recordVersion:
-		return nil, fmt.Errorf("read %q: format %d is from a newer podns: upgrade again", path, r.Version)
-	case err != nil:
-		return nil, fmt.Errorf("read %q: %w: %w", path, errDamaged, err)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case errors.Is(err, state.ErrNewer):
+		return nil, fmt.Errorf("%w: upgrade again", err)
 	}
-	return r.Steps, nil
+	return r.Steps, err
 }
 
 // save replaces the record, or with no steps erases it.
@@ -76,7 +63,7 @@ func save(stateDir string, steps []step) error {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return fmt.Errorf("write network record: %w", err)
 	}
-	return state.WriteJSON(path, record{Version: recordVersion, Steps: steps})
+	return state.Write(path, record{Steps: steps})
 }
 
 // Result is what the last plugin of a network answered to ADD.
