@@ -11,10 +11,10 @@ import (
 	"slices"
 	"strings"
 
-	"podns/internal/final"
-
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
+
+	"podns/internal/final"
 )
 
 // A catalog is the configuration directory at one moment.

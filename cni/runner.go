@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
-	"podns/internal/final"
-
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
+
+	"podns/internal/final"
 )
 
 // A runner executes plugins for libcni. Unlike libcni's own, it bounds their time

@@ -1,33 +1,43 @@
 package builtin
 
 import (
-	"cmp"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io/fs"
-	"net"
-	"net/netip"
 	"os"
-	"slices"
+	"path/filepath"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
-	"podns/internal/failpoint"
-	"podns/internal/final"
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/link"
+	"podns/cni/builtin/rules"
 	"podns/internal/state"
 )
 
-// A bridge is exclusive access to one bridge's state, links and rules.
+// The state lives as long as the links and rules that it describes: until a reboot.
+//
+//	driver-settings.json   what the driver published; too long to be a bridge's name
+//	BRIDGE/                locked for every operation
+//	  bridge.json          how the host was last set up
+//	  …                    see package lease
+const (
+	stateRoot     = "/run/podns/net"
+	publishedPath = stateRoot + "/driver-settings.json"
+)
+
+func stateDir(bridge string) string { return filepath.Join(stateRoot, bridge) }
+
+// A bridge is exclusive access to one bridge's parts. They know nothing of each other,
+// and its methods put their steps in order.
+//
+// Its lock is the only one that an operation holds. Sweeps have another, which they
+// take after this one is released.
 type bridge struct {
-	name  string
-	lock  *os.File
-	host  *netlink.Handle
-	table *table
-	setup setup        // zero until the bridge has been set up
-	link  netlink.Link // set by prepare
-	sweep sweep        // work for after the lock is released
+	name   string
+	lock   *state.Lock
+	leases *lease.Store
+	links  *link.Bridge
+	rules  *rules.Table
+	setup  setup // zero until the bridge has been set up
+	sweep  sweep // work for after the lock is released
 }
 
 func openBridge(name string) (_ *bridge, err error) {
@@ -37,223 +47,69 @@ func openBridge(name string) (_ *bridge, err error) {
 			b.close()
 		}
 	}()
-	for _, dir := range []string{"leases", "addrs", "unswept"} {
-		if err := os.MkdirAll(b.path(dir), 0o700); err != nil {
-			return nil, err
-		}
-	}
-	if b.lock, err = os.Open(b.path()); err != nil {
+	if b.leases, err = lease.Open(stateDir(name)); err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(b.lock.Fd()), unix.LOCK_EX); err != nil {
-		return nil, fmt.Errorf("lock %q: %w", b.path(), err)
-	}
-	b.setup, err = readRecord[setup](b.path("bridge.json"))
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errDamaged) {
-		b.setup = setup{}
-	} else if err != nil {
+	if b.lock, err = state.LockDir(stateDir(name), state.Exclusive); err != nil {
 		return nil, err
 	}
-	if b.host, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
-		return nil, fmt.Errorf("open netlink: %w", err)
+	if b.setup, err = state.Read[setup](setupPath(name)); err != nil && !state.Lost(err) {
+		return nil, lease.WithRemedy(err)
 	}
-	b.table, err = openTable(name)
+	if b.links, err = link.Open(name); err != nil {
+		return nil, err
+	}
+	b.rules, err = rules.Open(name)
 	return b, err
 }
 
 // close releases the lock, and only then does what waits for the kernel.
 func (b *bridge) close() {
 	if b.lock != nil {
-		// A child that another goroutine has just forked shares the descriptor.
-		_ = unix.Flock(int(b.lock.Fd()), unix.LOCK_UN)
-		_ = b.lock.Close()
+		b.lock.Unlock()
 	}
-	if b.host != nil {
-		b.host.Close()
+	if b.links != nil {
+		b.links.Close()
 	}
-	if b.table != nil {
-		b.sweep.finish(b.table)
-		b.table.close()
+	if b.rules != nil {
+		b.sweep.finish(b.rules)
+		b.rules.Close()
 	}
 }
 
-// prepare makes the host ready for pods. Nearly always it is, and that is cheap to see.
-func (b *bridge) prepare(s Settings) error {
-	firewalls := b.table.firewalls()
-	if b.setup.Settings.equal(s) && slices.Equal(firewalls, b.setup.Firewalls) && b.checkHost() == nil {
+// eachBridge calls fn with each bridge that has been used since boot, locked.
+func eachBridge(fn func(*bridge) error) error {
+	entries, err := os.ReadDir(stateRoot)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	if !b.setup.Settings.equal(s) {
-		if err := checkOverlap(s); err != nil {
-			return err
+	errs := []error{err}
+	for _, entry := range entries {
+		if !validBridge(entry.Name()) {
+			continue
 		}
-	}
-	return b.setUp(s)
-}
-
-// checkHost finds the bridge, and returns what is amiss with it or with its rules.
-func (b *bridge) checkHost() (err error) {
-	if b.link, err = b.host.LinkByName(b.name); err != nil {
-		return fmt.Errorf("find the bridge: %w", err)
-	}
-	if b.link.Attrs().Flags&net.FlagUp == 0 {
-		return errors.New("the bridge is down")
-	}
-	return cmp.Or(checkForwarding(b.setup.Subnets), b.table.checkRules(b.setup.Subnets))
-}
-
-// setUp builds, or rebuilds, all that pods share. Pods from earlier settings keep
-// their subnet until a later setUp finds it empty.
-func (b *bridge) setUp(s Settings) error {
-	leases, err := b.leases()
-	if err != nil {
-		return err
-	}
-	next := setup{
-		header: header{formatVersion}, Settings: s, Subnets: withLeased(s.Subnets, leases),
-		MTU: s.MTU, Firewalls: b.table.firewalls(),
-	}
-	if next.MTU == 0 {
-		next.MTU = defaultMTU()
-	}
-	// A record without settings names the gateways that may be on the bridge, and
-	// after a crash makes the next caller start again.
-	if !b.setup.Settings.equal(s) {
-		unfinished := setup{header: next.header, Subnets: slices.Concat(b.setup.Subnets, next.Subnets)}
-		if err := state.WriteJSON(b.path("bridge.json"), unfinished); err != nil {
-			return err
+		b, err := openBridge(entry.Name())
+		if err == nil {
+			err = fn(b)
+			b.close()
 		}
-	}
-	if err := b.makeLink(next, leases); err != nil {
-		return err
-	}
-	failpoint.Hit("builtin.bridged")
-	if err := enableForwarding(next.Subnets); err != nil {
-		return err
-	}
-	if err := b.table.rebuild(next.Subnets, leases); err != nil {
-		return err
-	}
-	failpoint.Hit("builtin.ruled")
-	// This lets the host reach ports at 127.0.0.1, and is safe only behind the guard chain.
-	if err := setSysctl("ipv4/conf/"+b.name+"/route_localnet", "1"); err != nil {
-		return err
-	}
-	if _, err := openFirewalls(next.Firewalls, b.name); err != nil {
-		return err
-	}
-	if err := state.WriteJSON(b.path("bridge.json"), next); err != nil {
-		return err
-	}
-	b.setup = next
-	failpoint.Hit("builtin.prepared")
-	return nil
-}
-
-func (b *bridge) makeLink(next setup, leases []*lease) error {
-	// Unless its MAC address is set, a bridge takes the lowest of its ports', and
-	// pods go on sending to the old one when that port leaves.
-	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr = b.name, hardwareAddr(b.name)
-	err := b.host.LinkAdd(&netlink.Bridge{LinkAttrs: attrs, MulticastSnooping: new(false)})
-	if err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("make the bridge: %w", err)
-	}
-	if b.link, err = b.host.LinkByName(b.name); err != nil {
-		return fmt.Errorf("find the bridge: %w", err)
-	}
-	if b.link.Type() != "bridge" || !slices.Equal(b.link.Attrs().HardwareAddr, attrs.HardwareAddr) {
-		return final.Errorf("link %q exists and was not made by podns: set another name in network.bridge", b.name)
-	}
-	err = errors.Join(
-		b.host.LinkSetMTU(b.link, next.MTU),
-		tuneIPv6(b.name, hasIPv6(next.Subnets)),
-		b.setGateways(next.Subnets),
-		b.host.LinkSetUp(b.link),
-	)
-	if err != nil {
-		return fmt.Errorf("configure the bridge: %w", err)
-	}
-	for _, l := range leases {
-		// If the bridge was deleted, its pods are still there.
-		if veth, err := b.host.LinkByName(b.vethName(l)); err == nil && veth.Attrs().MasterIndex == 0 {
-			if err := errors.Join(b.host.LinkSetMaster(veth, b.link), b.host.LinkSetHairpin(veth, true)); err != nil {
-				return fmt.Errorf("reconnect pod %q: %w", l.ID, err)
-			}
-		}
-	}
-	return nil
-}
-
-func (b *bridge) setGateways(subnets []netip.Prefix) error {
-	var errs []error
-	for _, old := range b.setup.Subnets {
-		if !slices.Contains(subnets, old) {
-			err := b.host.AddrDel(b.link, netlinkAddr(gateway(old), old.Bits()))
-			if !errors.Is(err, unix.EADDRNOTAVAIL) {
-				errs = append(errs, err)
-			}
-		}
-	}
-	for _, subnet := range subnets {
-		errs = append(errs, b.host.AddrReplace(b.link, netlinkAddr(gateway(subnet), subnet.Bits())))
-	}
-	if hasIPv6(subnets) {
-		// The source of neighbour solicitations for forwarded packets.
-		errs = append(errs, b.host.AddrReplace(b.link, netlinkAddr(netip.MustParseAddr("fe80::1"), 64)))
+		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
 }
 
-func (b *bridge) rebuildRules() error {
-	leases, err := b.leases()
-	if err != nil {
+// eachLease calls fn with a pod's lease on each bridge where it has one.
+func eachLease(id string, fn func(*bridge, *lease.Lease) error) error {
+	if err := validateID(id); err != nil {
 		return err
 	}
-	return b.table.rebuild(withLeased(b.setup.Subnets, leases), leases)
-}
-
-// withLeased adds to subnets any others in which there are leases.
-func withLeased(subnets []netip.Prefix, leases []*lease) []netip.Prefix {
-	subnets = slices.Clone(subnets)
-	for _, l := range leases {
-		for _, addr := range l.Addrs {
-			if subnet := addr.Prefix.Masked(); !slices.Contains(subnets, subnet) {
-				subnets = append(subnets, subnet)
-			}
+	return eachBridge(func(b *bridge) error {
+		l, err := b.leases.Get(id)
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		} else if err != nil {
+			return err
 		}
-	}
-	return subnets
-}
-
-// hardwareAddr derives a locally administered MAC address.
-func hardwareAddr(seed string) net.HardwareAddr {
-	sum := sha256.Sum256([]byte(seed))
-	return append(net.HardwareAddr{0x02}, sum[:5]...)
-}
-
-// netlinkAddr returns an address that is usable at once: leases rule out
-// duplicates, and looking for one would take a second.
-func netlinkAddr(addr netip.Addr, bits int) *netlink.Addr {
-	result := &netlink.Addr{IPNet: ipNet(netip.PrefixFrom(addr, bits))}
-	if addr.Is6() {
-		result.Flags = unix.IFA_F_NODAD
-	}
-	return result
-}
-
-func ipNet(prefix netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
-}
-
-func hasIPv6(subnets []netip.Prefix) bool {
-	return slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is6() })
-}
-
-// unspecified returns 0.0.0.0 or ::, in the family of addr.
-func unspecified(addr netip.Addr) netip.Addr {
-	if addr.Is4() {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
+		return fn(b, l)
+	})
 }

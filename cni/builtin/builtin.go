@@ -8,6 +8,10 @@
 // at that pod's links, files and map elements, so its cost does not grow with the
 // number of pods.
 //
+// The work is done by three parts that do not import each other: [lease] has the
+// addresses, [link] the bridge and the veths, and [rules] all that is in netfilter.
+// This package only puts their steps in order.
+//
 // Errors that a retry will not cure are final: see package [final].
 package builtin
 
@@ -16,15 +20,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/netip"
-	"os"
 
 	"github.com/containernetworking/cni/pkg/utils"
 
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/link"
 	"podns/cni/podnet"
-	"podns/internal/failpoint"
 	"podns/internal/final"
-	"podns/internal/state"
 )
 
 // Port forwards a port of the host to a pod.
@@ -39,10 +41,7 @@ type Attachment struct {
 }
 
 // Address is one that a pod was given.
-type Address struct {
-	Prefix  netip.Prefix `json:"prefix"`  // the pod's address, with the subnet's length
-	Gateway netip.Addr   `json:"gateway"` // the host, as the pod reaches it
-}
+type Address = podnet.Address
 
 // Network is a bridge with its settings. It holds no state of its own, and any
 // number of goroutines and processes may use the same bridge at once.
@@ -54,17 +53,6 @@ type Network struct {
 // New returns the network that settings describe, without touching the host.
 func New(settings Settings) *Network { return &Network{settings: settings.normal()} }
 
-// Publish makes these the settings of conflists that give none.
-func (n *Network) Publish() error {
-	if err := n.settings.Validate(); err != nil {
-		return err
-	}
-	if err := os.MkdirAll(stateRoot, 0o700); err != nil {
-		return fmt.Errorf("publish network settings: %w", err)
-	}
-	return state.WriteJSON(publishedPath, published{header{formatVersion}, n.settings})
-}
-
 // Add connects a pod and returns its addresses, IPv4 first. It makes the bridge if
 // need be. Repeating it keeps a connection that works and replaces one that does not.
 func (n *Network) Add(a Attachment) ([]Address, error) {
@@ -75,19 +63,19 @@ func (n *Network) Add(a Attachment) ([]Address, error) {
 	return l.Addrs, nil
 }
 
-func (n *Network) add(a Attachment) (_ *lease, err error) {
+func (n *Network) add(a Attachment) (*lease.Lease, error) {
 	a.Interface = cmp.Or(a.Interface, podnet.Primary)
 	if err := errors.Join(n.settings.Validate(), validateID(a.ID)); err != nil {
 		return nil, err
 	}
-	if _, err := bind(a.Ports, n.settings.addresses(0)); err != nil {
+	if _, err := bind(a.Ports, n.settings.pool().Addresses(0)); err != nil {
 		return nil, err
 	}
-	pod, err := openPod(a.NetNS)
+	pod, err := link.OpenPod(a.NetNS)
 	if err != nil {
 		return nil, err
 	}
-	defer pod.close()
+	defer pod.Close()
 	b, err := openBridge(n.settings.Bridge)
 	if err != nil {
 		return nil, err
@@ -97,13 +85,13 @@ func (n *Network) add(a Attachment) (_ *lease, err error) {
 		return nil, err
 	}
 
-	switch old, err := b.lease(a.ID); {
+	switch old, err := b.leases.Get(a.ID); {
 	case errors.Is(err, fs.ErrNotExist):
 	case err != nil:
 		return nil, err
-	case !old.damaged() && old.Interface != a.Interface:
+	case !old.Damaged() && old.Interface != a.Interface:
 		return nil, final.Errorf("the pod is already on it, as %s", old.Interface)
-	case b.checkVeth(old, pod) == nil:
+	case b.checkPod(old, pod) == nil:
 		return old, b.setPorts(old, a.Ports)
 	default:
 		if err := b.release(old); err != nil {
@@ -111,27 +99,14 @@ func (n *Network) add(a Attachment) (_ *lease, err error) {
 		}
 	}
 
-	l := &lease{ID: a.ID, Network: n.name, Interface: a.Interface}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, b.release(l))
-		}
-	}()
-	if err := b.allocate(l, n.settings); err != nil {
-		return nil, err
-	}
-	// Ports come last: a packet forwarded before the pod can answer ARP would
-	// hold up all that follow for a second.
-	if err := b.addVeth(l, pod); err != nil {
-		return nil, err
-	}
-	return l, b.setPorts(l, a.Ports)
+	l := &lease.Lease{ID: a.ID, Network: n.name, Interface: a.Interface}
+	return l, b.connect(l, pod, a.Ports)
 }
 
 // SetPorts replaces a pod's ports. Connections to those that stay are not disturbed.
 func (n *Network) SetPorts(id string, ports []Port) error {
 	found := false
-	err := eachLease(id, func(b *bridge, l *lease) error {
+	err := eachLease(id, func(b *bridge, l *lease.Lease) error {
 		if l.Network != n.name {
 			return nil
 		}
@@ -155,7 +130,7 @@ func (n *Network) Del(id string) error { return n.DelIf(id, func(bool) bool { re
 // DelIf is [Network.Del] if unwanted agrees. That is told whether this Network added
 // the pod, rather than a runtime, and no ADD can come between its answer and the effect.
 func (n *Network) DelIf(id string, unwanted func(ours bool) bool) error {
-	err := eachLease(id, func(b *bridge, l *lease) error {
+	err := eachLease(id, func(b *bridge, l *lease.Lease) error {
 		if !unwanted(l.Network == n.name) {
 			return nil
 		}
@@ -163,25 +138,6 @@ func (n *Network) DelIf(id string, unwanted func(ours bool) bool) error {
 	})
 	if err != nil {
 		return fmt.Errorf("disconnect pod %q: %w", id, err)
-	}
-	return nil
-}
-
-// release frees all that a lease holds. The slow part is left for [bridge.close].
-func (b *bridge) release(l *lease) error {
-	if err := b.setPorts(l, nil); err != nil {
-		return err
-	}
-	if err := b.unplugVeth(l); err != nil {
-		return err
-	}
-	failpoint.Hit("builtin.unplugged")
-	if err := b.eraseLease(l); err != nil {
-		return err
-	}
-	failpoint.Hit("builtin.released")
-	if l.damaged() { // its ports are unknown
-		return b.rebuildRules()
 	}
 	return nil
 }

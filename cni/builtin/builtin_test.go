@@ -44,7 +44,7 @@ func TestBadPortsAreRefused(t *testing.T) {
 		"leads to both 80 and 81":   {{HostPort: 1, PodPort: 80}, {HostPort: 1, PodPort: 81, Protocol: "TCP"}},
 		"no address of that family": {{HostIP: netip.MustParseAddr("2001:db8::1"), HostPort: 1, PodPort: 1}},
 	} {
-		_, err := bind(ports, Defaults().addresses(0))
+		_, err := bind(ports, Defaults().pool().Addresses(0))
 		wantError(t, err, want)
 	}
 }

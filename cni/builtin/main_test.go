@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"os"
@@ -54,6 +55,11 @@ func both(host, pod uint16) []Port {
 func sh(tb testing.TB, script string) string {
 	tb.Helper()
 	return testenv.Run(tb, "sh", "-ec", script)
+}
+
+func present(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
 }
 
 func wantError(tb testing.TB, err error, parts ...string) {

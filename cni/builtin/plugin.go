@@ -3,18 +3,19 @@ package builtin
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
-
-	"podns/internal/final"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
+
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/link"
+	"podns/cni/podnet"
+	"podns/internal/final"
 )
 
 // Conflist makes the built-in network available to Nomad as mode "cni/podns".
@@ -82,28 +83,6 @@ func (r *request) network() (*Network, []Port, error) {
 	return &Network{settings: settings.normal(), name: r.conf.Name}, keys.RuntimeConfig.PortMappings, nil
 }
 
-// reconcile completes a conflist's keys from the driver's settings. A conflist that
-// names another bridge is a network of its own.
-func reconcile(keys Settings) (Settings, error) {
-	driver, err := readRecord[published](publishedPath)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return keys, nil
-	case err != nil:
-		return keys, err
-	case keys.Bridge != "" && keys.Bridge != driver.Bridge:
-		return keys, nil
-	}
-	const remedy = `remove the key, or name another "bridge"`
-	if len(keys.Subnets) > 0 && !slices.Equal(keys.normal().Subnets, driver.Subnets) {
-		return keys, final.Errorf(`"subnets" is %v, but the podns driver has %v for bridge %q: %s`, keys.Subnets, driver.Subnets, driver.Bridge, remedy)
-	}
-	if keys.MTU != 0 && keys.MTU != driver.MTU {
-		return keys, final.Errorf(`"mtu" is %d, but the podns driver has %d for bridge %q: %s`, keys.MTU, driver.MTU, driver.Bridge, remedy)
-	}
-	return driver.Settings, nil
-}
-
 func (r *request) add() error {
 	n, ports, err := r.network()
 	if err != nil {
@@ -121,16 +100,16 @@ func (r *request) add() error {
 		return err
 	}
 
-	b, l := &bridge{name: n.settings.Bridge}, &lease{ID: r.ContainerID, Addrs: addrs}
+	master, outer, inner := link.Veth{PodID: r.ContainerID, Interface: r.IfName, Addrs: addrs}.Describe(n.settings.Bridge)
 	result.Interfaces = append(result.Interfaces,
-		&types100.Interface{Name: b.name, Mac: hardwareAddr(b.name).String()},
-		&types100.Interface{Name: b.vethName(l), Mac: hardwareAddr(b.vethName(l)).String()},
-		&types100.Interface{Name: r.IfName, Mac: l.mac().String(), Sandbox: r.Netns})
+		&types100.Interface{Name: master.Name, Mac: master.MAC.String()},
+		&types100.Interface{Name: outer.Name, Mac: outer.MAC.String()},
+		&types100.Interface{Name: inner.Name, Mac: inner.MAC.String(), Sandbox: r.Netns})
 	for _, addr := range addrs {
 		result.IPs = append(result.IPs, &types100.IPConfig{
-			Interface: new(len(result.Interfaces) - 1), Address: *ipNet(addr.Prefix), Gateway: addr.Gateway.AsSlice(),
+			Interface: new(len(result.Interfaces) - 1), Address: *podnet.IPNet(addr.Prefix), Gateway: addr.Gateway.AsSlice(),
 		})
-		result.Routes = append(result.Routes, &types.Route{Dst: *everywhere(addr), GW: addr.Gateway.AsSlice()})
+		result.Routes = append(result.Routes, &types.Route{Dst: *addr.Everywhere(), GW: addr.Gateway.AsSlice()})
 	}
 	if !r.conf.DNS.IsEmpty() {
 		result.DNS = r.conf.DNS
@@ -138,12 +117,12 @@ func (r *request) add() error {
 	return types.PrintResult(result, r.conf.CNIVersion)
 }
 
-func (r *request) owns(l *lease) bool {
-	return l.damaged() || (l.Network == r.conf.Name && l.Interface == r.IfName)
+func (r *request) owns(l *lease.Lease) bool {
+	return l.Damaged() || (l.Network == r.conf.Name && l.Interface == r.IfName)
 }
 
 func (r *request) del() error {
-	return eachLease(r.ContainerID, func(b *bridge, l *lease) error {
+	return eachLease(r.ContainerID, func(b *bridge, l *lease.Lease) error {
 		if !r.owns(l) {
 			return nil
 		}
@@ -154,19 +133,19 @@ func (r *request) del() error {
 // check repairs what it can on the host's side before it judges the pod, because
 // Nomad answers a failure by replacing the namespace under running tasks.
 func (r *request) check() error {
-	p, err := openPod(r.Netns)
+	p, err := link.OpenPod(r.Netns)
 	if err != nil {
 		return err
 	}
-	defer p.close()
+	defer p.Close()
 	var unknown error = types.NewError(types.ErrUnknownContainer, fmt.Sprintf("pod %q is not on network %q", r.ContainerID, r.conf.Name), "")
-	err = eachLease(r.ContainerID, func(b *bridge, l *lease) error {
+	err = eachLease(r.ContainerID, func(b *bridge, l *lease.Lease) error {
 		if !r.owns(l) {
 			return nil
 		}
 		unknown = nil
 		settings := b.setup.Settings
-		if !b.ready() {
+		if !b.setup.ready() {
 			n, _, err := r.network()
 			if err != nil {
 				return err
@@ -176,7 +155,7 @@ func (r *request) check() error {
 		if err := b.prepare(settings); err != nil {
 			return err
 		}
-		return cmp.Or(b.checkVeth(l, p), b.forward(l.Bindings))
+		return cmp.Or(b.checkPod(l, p), b.forward(l.Bindings))
 	})
 	return cmp.Or(err, unknown)
 }
@@ -184,7 +163,7 @@ func (r *request) check() error {
 // gc releases this network's leases that the runtime no longer knows.
 func (r *request) gc() error {
 	return eachBridge(func(b *bridge) error {
-		return b.releaseAll(func(l *lease) bool {
+		return b.releaseAll(func(l *lease.Lease) bool {
 			return l.Network == r.conf.Name &&
 				!slices.Contains(r.conf.ValidAttachments, types.GCAttachment{ContainerID: l.ID, IfName: l.Interface})
 		})
@@ -213,13 +192,13 @@ func (n *Network) available() error {
 	}
 	defer b.close()
 	if !b.setup.Settings.equal(n.settings) {
-		return checkOverlap(n.settings)
+		return link.CheckOverlap(n.settings.Bridge, n.settings.Subnets)
 	}
-	_, full := b.freeSlot(n.settings)
+	_, full := b.leases.FreeSlot(n.settings.pool())
 	if full == nil {
 		return nil
 	}
-	leases, err := b.leases()
+	leases, err := b.leases.All()
 	if err != nil || slices.ContainsFunc(leases, b.dead) {
 		return err
 	}

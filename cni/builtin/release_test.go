@@ -12,6 +12,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/rules"
 	"podns/internal/testenv"
 	"podns/netns"
 )
@@ -123,7 +125,7 @@ func TestReleasedAddressLeavesNoTrace(t *testing.T) {
 		"driver": func(t *testing.T) { testenv.Must(t, New(dualStack()).Del("web")) },
 		"busy node": func(t *testing.T) {
 			crowd := listenUDP(t, hostNS, 0)
-			for port := range uint16(fewFlows) {
+			for port := range uint16(rules.FewFlows) {
 				_, err := crowd.WriteToUDPAddrPort(nil, netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), 10000+port))
 				testenv.Must(t, err)
 			}
@@ -195,7 +197,7 @@ func TestAddressIsCleanForItsNextOwnerAfterALostSweep(t *testing.T) {
 	n := New(subnets("10.88.0.0/30"))
 	old, _ := addPod(t, n, "old")
 	connect(t, old, "udp", "192.0.2.2:90")
-	testenv.Must(t, eachLease("old", func(b *bridge, l *lease) error {
+	testenv.Must(t, eachLease("old", func(b *bridge, l *lease.Lease) error {
 		defer func() { b.sweep = sweep{} }()
 		return b.release(l)
 	}))

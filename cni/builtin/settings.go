@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"podns/cni/builtin/lease"
 	"podns/internal/final"
 )
 
@@ -81,27 +82,4 @@ func validateSubnet(subnet netip.Prefix) error {
 	return nil
 }
 
-// capacity is the number of pods that the subnets have addresses for. The first
-// address names the subnet, the second is the gateway, and the last is broadcast.
-func (s Settings) capacity() int {
-	hostBits := 16 // far more than a bridge has ports
-	for _, subnet := range s.Subnets {
-		hostBits = min(hostBits, subnet.Addr().BitLen()-subnet.Bits())
-	}
-	return 1<<hostBits - 3
-}
-
-// addresses returns those of the pod in a slot below capacity, one in each subnet.
-func (s Settings) addresses(slot int) []Address {
-	var addrs []Address
-	for _, subnet := range s.Subnets {
-		ip, offset := subnet.Addr().AsSlice(), slot+2
-		ip[len(ip)-2] |= byte(offset >> 8)
-		ip[len(ip)-1] |= byte(offset)
-		addr, _ := netip.AddrFromSlice(ip)
-		addrs = append(addrs, Address{Prefix: netip.PrefixFrom(addr, subnet.Bits()), Gateway: gateway(subnet)})
-	}
-	return addrs
-}
-
-func gateway(subnet netip.Prefix) netip.Addr { return subnet.Addr().Next() }
+func (s Settings) pool() lease.Pool { return s.Subnets }

@@ -6,13 +6,14 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/link"
+	"podns/cni/builtin/rules"
+	"podns/cni/podnet"
 )
 
 // sweepCommand is the CNI_COMMAND with which the plugin starts itself to sweep.
@@ -33,15 +34,15 @@ const gathering = 100 * time.Millisecond
 // Nothing depends on it, so its errors are dropped: a veth ends with its namespace
 // anyway, and the next owner of an address or a port clears its flows.
 type sweep struct {
-	Bridge string    `json:"bridge"`
-	Links  []int     `json:"links,omitempty"` // by index, since a name may come back
-	Ports  []binding `json:"ports,omitempty"`
-	Addrs  bool      `json:"addrs,omitempty"` // the bridge has unswept ones
+	Bridge string           `json:"bridge"`
+	Links  []int            `json:"links,omitempty"` // by index, since a name may come back
+	Ports  []podnet.Binding `json:"ports,omitempty"`
+	Addrs  bool             `json:"addrs,omitempty"` // the bridge has unswept ones
 }
 
 // finish sweeps. Nomad holds a node-wide lock until a plugin exits, and a process
 // cannot exit in the middle of such a wait, so the plugin leaves it to a child.
-func (s sweep) finish(t *table) {
+func (s sweep) finish(t *rules.Table) {
 	if len(s.Links) == 0 && len(s.Ports) == 0 && !s.Addrs {
 		return
 	}
@@ -54,12 +55,12 @@ func (s sweep) finish(t *table) {
 }
 
 // begin does what is urgent, and reports whether that was all.
-func (s sweep) begin(t *table) (done bool) {
+func (s sweep) begin(t *rules.Table) (done bool) {
 	for _, index := range s.Links {
-		_ = netlink.LinkDel(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}})
+		_ = link.Delete(index)
 	}
 	// A port's next user may be a process of the host, which clears no flows.
-	if slices.ContainsFunc(s.Ports, t.mayHaveUDPFlows) {
+	if slices.ContainsFunc(s.Ports, t.MayHaveUDPFlows) {
 		s.forgetFlows(t)
 		return true
 	}
@@ -68,81 +69,70 @@ func (s sweep) begin(t *table) (done bool) {
 
 // end does the rest, in turn with the bridge's other sweeps, which may leave it nothing to do.
 func (s sweep) end() {
-	turn, err := os.Open(filepath.Join(stateRoot, s.Bridge, "unswept"))
+	turn, err := ledgerOf(s.Bridge).AwaitTurn()
 	if err != nil {
 		return
 	}
-	defer turn.Close()
-	_ = unix.Flock(int(turn.Fd()), unix.LOCK_EX)
-	defer func() { _ = unix.Flock(int(turn.Fd()), unix.LOCK_UN) }() // see bridge.close
-	if t, err := openTable(s.Bridge); err == nil {
+	defer turn.Unlock()
+	if t, err := rules.Open(s.Bridge); err == nil {
 		s.forgetFlows(t)
-		t.close()
+		t.Close()
 	}
 }
 
 // forgetFlows runs without the bridge's lock, so what was freed may be taken again at
 // any time. Flows are listed first: if it is still free then, none is its new owner's.
-func (s sweep) forgetFlows(t *table) {
-	b := &bridge{name: s.Bridge, table: t}
-	_ = b.sweepPorts(s.Ports)
-	addrs, _ := listAddrs(b.path("unswept"))
-	_ = b.sweepAddrs(addrs)
+func (s sweep) forgetFlows(t *rules.Table) {
+	_ = sweepPorts(s.Bridge, t, s.Ports)
+	addrs, _ := ledgerOf(s.Bridge).Unswept()
+	_ = sweepAddrs(s.Bridge, t, addrs)
 }
 
+func ledgerOf(bridge string) lease.Ledger { return lease.LedgerIn(stateDir(bridge)) }
+
 // sweepPorts deletes the flows of ports that were given up by pods which still have their address.
-func (b *bridge) sweepPorts(ports []binding) error {
+func sweepPorts(bridge string, t *rules.Table, ports []podnet.Binding) error {
+	ledger := ledgerOf(bridge)
 	var addrs []netip.Addr
 	for _, x := range ports {
-		if addr := x.Pod.Addr(); !slices.Contains(addrs, addr) && present(b.addrPath(addr)) {
+		if addr := x.Pod.Addr(); !slices.Contains(addrs, addr) && ledger.Leased(addr) {
 			addrs = append(addrs, addr)
 		}
 	}
-	flows, err := flowsOf(b.table.socket, addrs)
+	flows, err := t.FlowsOf(addrs)
 	if err != nil {
 		return err
 	}
 	for _, addr := range addrs {
-		if l, err := readRecord[lease](b.addrPath(addr)); err == nil {
-			ports = without(ports, l.Bindings)
+		if l, err := ledger.Holder(addr); err == nil {
+			ports = podnet.Without(ports, l.Bindings)
 		}
 	}
-	return deleteFlows(b.table.socket, flows, func(f flow) bool { return slices.ContainsFunc(ports, f.uses) })
+	return flows.ForgetPorts(ports)
 }
 
 // sweepAddrs deletes the flows and the host's neighbour entries of those addresses
 // that are unswept. They would bring one pod's peers to the next.
-func (b *bridge) sweepAddrs(addrs []netip.Addr) error {
-	swept := func(addr netip.Addr) bool { return !present(b.unsweptPath(addr)) }
-	addrs = slices.DeleteFunc(slices.Clone(addrs), swept)
-	flows, err := flowsOf(b.table.socket, addrs)
+func sweepAddrs(bridge string, t *rules.Table, addrs []netip.Addr) error {
+	ledger := ledgerOf(bridge)
+	addrs = slices.DeleteFunc(slices.Clone(addrs), ledger.Swept)
+	flows, err := t.FlowsOf(addrs)
 	if err != nil {
 		return err
 	}
-	for _, addr := range slices.DeleteFunc(addrs, swept) {
-		if err := errors.Join(deleteFlows(b.table.socket, flows, func(f flow) bool { return f.has(addr) }), b.forgetNeighbour(addr)); err != nil {
+	for _, addr := range slices.DeleteFunc(addrs, ledger.Swept) {
+		if err := errors.Join(flows.ForgetAddr(addr), link.ForgetNeighbour(bridge, addr)); err != nil {
 			return err
 		}
-		if err := os.RemoveAll(b.unsweptPath(addr)); err != nil {
+		if err := ledger.MarkSwept(addr); err != nil {
 			return err
 		}
-	}
-	return nil
-}
-
-func (b *bridge) forgetNeighbour(addr netip.Addr) error {
-	link, err := netlink.LinkByName(b.name)
-	if err == nil {
-		err = netlink.NeighDel(&netlink.Neigh{LinkIndex: link.Attrs().Index, IP: addr.AsSlice()})
-	}
-	if err != nil && !errors.Is(err, unix.ENOENT) && !isNotFound(err) {
-		return fmt.Errorf("forget the neighbour %s: %w", addr, err)
 	}
 	return nil
 }
 
 // delegate starts a child that sweeps, and that is the last to close t's socket.
-func (s sweep) delegate(t *table) error {
+func (s sweep) delegate(t *rules.Table) error {
 	work, err := json.Marshal(s)
 	if err != nil {
 		return err
@@ -152,7 +142,7 @@ func (s sweep) delegate(t *table) error {
 		return err
 	}
 	defer null.Close()
-	socket, err := t.socket.SyscallConn()
+	socket, err := t.Socket()
 	if err != nil {
 		return err
 	}
@@ -173,7 +163,7 @@ func sweepMain() error {
 	if err := json.Unmarshal([]byte(os.Getenv("CNI_ARGS")), &s); err != nil {
 		return fmt.Errorf("decode the work to sweep: %w", err)
 	}
-	t, err := openTable(s.Bridge)
+	t, err := rules.Open(s.Bridge)
 	if err != nil {
 		return err
 	}

@@ -3,9 +3,13 @@ package builtin
 import (
 	"net/netip"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
+	"podns/cni/builtin/rules"
+	"podns/cni/builtin/sysctl"
+	"podns/cni/podnet"
 	"podns/internal/testenv"
 )
 
@@ -13,9 +17,9 @@ func TestPortsAnswerFromEverywhere(t *testing.T) {
 	for name, filter := range map[string]string{"plain bridge": "0", "br_netfilter": "1"} {
 		t.Run(name, func(t *testing.T) {
 			freshHost(t)
-			if present(sysctlRoot + "bridge") {
-				testenv.Must(t, setSysctl("bridge/bridge-nf-call-iptables", filter))
-				testenv.Must(t, setSysctl("bridge/bridge-nf-call-ip6tables", filter))
+			if present(sysctl.Root + "bridge") {
+				testenv.Must(t, sysctl.Set("bridge/bridge-nf-call-iptables", filter))
+				testenv.Must(t, sysctl.Set("bridge/bridge-nf-call-ip6tables", filter))
 			} else if filter == "1" {
 				t.Skip("the kernel has not loaded br_netfilter")
 			}
@@ -135,10 +139,13 @@ func TestFlowOlderThanTheRulesReachesThePod(t *testing.T) {
 	addPod(t, n, "web", both(8080, 80)...)
 	testenv.Must(t, exchange(client, "web", 10*time.Second))
 
-	table, err := openTable(DefaultBridge)
+	table, err := rules.Open(DefaultBridge)
 	testenv.Must(t, err)
-	defer table.close()
-	if !table.seen(8080) || table.seen(8099) {
+	defer table.Close()
+	seen := func(port uint16) bool {
+		return table.MayHaveUDPFlows(podnet.Binding{Protocol: syscall.IPPROTO_UDP, Host: netip.AddrPortFrom(netip.IPv4Unspecified(), port)})
+	}
+	if !seen(8080) || seen(8099) {
 		t.Errorf("wrong ports are noted:\n%s", sh(t, "nft list sets"))
 	}
 }
@@ -198,9 +205,9 @@ func TestHostKeepsItsIPv6DefaultRouteAndLendsItsMTU(t *testing.T) {
 	freshHost(t)
 	outsideHost(t)
 	sh(t, "ip link set uplink mtu 1400; ip -6 route add default via 2001:db8::2")
-	testenv.Must(t, setSysctl("ipv6/conf/uplink/accept_ra", "1"))
+	testenv.Must(t, sysctl.Set("ipv6/conf/uplink/accept_ra", "1"))
 	ns, _ := addPod(t, New(dualStack()), "pod")
-	if got := sysctl("ipv6/conf/uplink/accept_ra"); got != "2" {
+	if got := sysctl.Get("ipv6/conf/uplink/accept_ra"); got != "2" {
 		t.Errorf("accept_ra is %s, want 2", got)
 	}
 	testenv.Run(t, "sh", "-c", "nsenter --net="+ns+" ip link show eth0 | grep 'mtu 1400'")

@@ -2,14 +2,13 @@ package builtin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"sync"
 	"time"
 
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
+	"podns/cni/builtin/link"
+	"podns/cni/builtin/rules"
 )
 
 const (
@@ -26,7 +25,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 	var listener sync.WaitGroup
 	defer listener.Wait()
 	listener.Go(func() {
-		if err := listen(ctx, changed); ctx.Err() == nil {
+		if err := rules.Listen(ctx, changed); ctx.Err() == nil {
 			log(fmt.Sprintf("cannot watch nftables, so flushed rules will return only with the next pod: %v", err))
 		}
 	})
@@ -34,7 +33,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
 	var (
-		legacy  legacyShape
+		legacy  rules.LegacyShape
 		failure string
 		acted   bool // so legacy may be out of date, and a flush could restore it unseen
 	)
@@ -44,7 +43,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 			return
 		case <-changed:
 		case <-poll.C:
-			if !acted && failure == "" && readLegacyShape() == legacy {
+			if !acted && failure == "" && rules.ReadLegacyShape() == legacy {
 				continue
 			}
 		}
@@ -53,7 +52,7 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 			return
 		case <-time.After(settle):
 		}
-		legacy, acted = readLegacyShape(), false
+		legacy, acted = rules.ReadLegacyShape(), false
 		report := func(message string) {
 			acted = true
 			log(message)
@@ -67,57 +66,16 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 	}
 }
 
-// listen signals once it is listening, and then whenever tables, chains or rules change.
-func listen(ctx context.Context, changed chan<- struct{}) error {
-	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTABLES - 1)})
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Unix(1, 0)) })()
-	for signal := true; ; {
-		if signal {
-			select {
-			case changed <- struct{}{}:
-			default:
-			}
-		}
-		messages, err := conn.Receive()
-		signal = errors.Is(err, unix.ENOBUFS) // events were lost
-		if err != nil && !signal {
-			return err
-		}
-		for _, m := range messages {
-			switch m.Header.Type & 0xff {
-			case unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_DELSETELEM, unix.NFT_MSG_NEWGEN: // pods come and go
-			default:
-				signal = true
-			}
-		}
-	}
-}
-
-// ready reports whether the bridge has been set up. If not, that is for Add to do.
-func (b *bridge) ready() bool { return b.setup.Settings.Bridge != "" }
-
-// checkAll is [bridge.checkHost] and, at a cost that grows with them, every pod's ports.
-func (b *bridge) checkAll(leases []*lease) error {
-	if err := b.checkHost(); err != nil {
-		return err
-	}
-	return b.table.checkPorts(leases)
-}
-
 func (b *bridge) repair(log func(string)) error {
-	if !b.ready() {
+	if !b.setup.ready() {
 		return nil
 	}
-	leases, err := b.leases()
+	leases, err := b.leases.All()
 	if err != nil {
 		return err
 	}
 	if fault := b.checkAll(leases); fault != nil {
-		if len(leases) == 0 && isNotFound(fault) {
+		if len(leases) == 0 && link.IsNotFound(fault) {
 			if err := b.forget(); err != nil {
 				return err
 			}
@@ -130,7 +88,7 @@ func (b *bridge) repair(log func(string)) error {
 		log(fmt.Sprintf("repaired bridge %q: %v", b.name, fault))
 		return nil
 	}
-	changed, err := openFirewalls(b.table.firewalls(), b.name)
+	changed, err := rules.OpenFirewalls(b.rules.Firewalls(), b.name)
 	if changed && err == nil {
 		log(fmt.Sprintf("let bridge %q through iptables' FORWARD chain", b.name))
 	}
@@ -139,10 +97,8 @@ func (b *bridge) repair(log func(string)) error {
 
 // forget leaves a deleted bridge's subnets to another. The next Add starts afresh.
 func (b *bridge) forget() error {
-	b.table.conn.AddTable(b.table.Table) // since deleting a missing one is an error
-	b.table.conn.DelTable(b.table.Table)
-	if err := b.table.commit(); err != nil {
-		return fmt.Errorf("delete nftables table %q: %w", b.table.Name, err)
+	if err := b.rules.Delete(); err != nil {
+		return err
 	}
-	return os.Remove(b.path("bridge.json"))
+	return os.Remove(setupPath(b.name))
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"podns/cni/builtin/sysctl"
 	"podns/internal/testenv"
 )
 
@@ -129,6 +130,6 @@ func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
 	addPod(t, n, "pod")
 	wantError(t, errors.Join(n.Diagnose()...), `chain "FORWARD"`, `iifname "podns0" accept`)
 
-	testenv.Must(t, setSysctl("ipv4/ip_forward", "0"))
+	testenv.Must(t, sysctl.Set("ipv4/ip_forward", "0"))
 	wantError(t, errors.Join(n.Diagnose()...), "net.ipv4.ip_forward is 0")
 }

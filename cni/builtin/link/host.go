@@ -1,46 +1,34 @@
-package builtin
+package link
 
 import (
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
-	"os"
 	"strings"
-
-	"podns/internal/final"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"podns/cni/builtin/sysctl"
+	"podns/internal/final"
 )
-
-// Sysctls are those of the calling thread's network namespace.
-const sysctlRoot = "/proc/sys/net/"
-
-func sysctl(key string) string {
-	value, _ := os.ReadFile(sysctlRoot + key) // unreadable counts as unset
-	return strings.TrimSpace(string(value))
-}
-
-func setSysctl(key, value string) error {
-	return os.WriteFile(sysctlRoot+key, []byte(value), 0o600)
-}
 
 // tuneIPv6 prepares a link that is still down. It takes no routes from pods'
 // advertisements and does not probe for duplicates. If IPv6 is not wanted it gets no
 // address, and so sends none of the multicast that the bridge copies to every pod.
 func tuneIPv6(link string, wanted bool) error {
 	conf := "ipv6/conf/" + link + "/"
-	err := errors.Join(setSysctl(conf+"accept_ra", "0"), setSysctl(conf+"accept_dad", "0"))
+	err := errors.Join(sysctl.Set(conf+"accept_ra", "0"), sysctl.Set(conf+"accept_dad", "0"))
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && wanted:
 		return final.Errorf("the kernel offers no IPv6 on %s: remove the IPv6 subnet from network.subnets", link)
 	case errors.Is(err, fs.ErrNotExist):
 		return nil
 	case wanted:
-		return errors.Join(err, setSysctl(conf+"disable_ipv6", "0"))
+		return errors.Join(err, sysctl.Set(conf+"disable_ipv6", "0"))
 	default:
-		return errors.Join(err, setSysctl(conf+"addr_gen_mode", "1"))
+		return errors.Join(err, sysctl.Set(conf+"addr_gen_mode", "1"))
 	}
 }
 
@@ -51,19 +39,21 @@ func forwardingKey(subnet netip.Prefix) string {
 	return "ipv6/conf/all/forwarding"
 }
 
-func checkForwarding(subnets []netip.Prefix) error {
+// CheckForwarding returns an error unless the host forwards in the subnets' families.
+func CheckForwarding(subnets []netip.Prefix) error {
 	for _, subnet := range subnets {
-		if key := forwardingKey(subnet); sysctl(key) == "0" {
+		if key := forwardingKey(subnet); sysctl.Get(key) == "0" {
 			return fmt.Errorf("sysctl net.%s is 0", strings.ReplaceAll(key, "/", "."))
 		}
 	}
 	return nil
 }
 
-func enableForwarding(subnets []netip.Prefix) error {
+// EnableForwarding makes the host forward in the subnets' families.
+func EnableForwarding(subnets []netip.Prefix) error {
 	for _, subnet := range subnets {
 		key := forwardingKey(subnet)
-		if sysctl(key) != "0" {
+		if sysctl.Get(key) != "0" {
 			continue
 		}
 		if subnet.Addr().Is6() {
@@ -71,7 +61,7 @@ func enableForwarding(subnets []netip.Prefix) error {
 				return err
 			}
 		}
-		if err := setSysctl(key, "1"); err != nil {
+		if err := sysctl.Set(key, "1"); err != nil {
 			return fmt.Errorf("enable forwarding: %w", err)
 		}
 	}
@@ -89,8 +79,8 @@ func keepRouterAdvertisements() error {
 		if r.dst.Addr().Is4() || r.dst.Bits() != 0 {
 			continue
 		}
-		if key := "ipv6/conf/" + r.link().Name + "/accept_ra"; sysctl(key) == "1" {
-			if err := setSysctl(key, "2"); err != nil {
+		if key := "ipv6/conf/" + r.link().Name + "/accept_ra"; sysctl.Get(key) == "1" {
+			if err := sysctl.Set(key, "2"); err != nil {
 				return fmt.Errorf("keep the host's IPv6 default route: %w", err)
 			}
 		}
@@ -134,7 +124,8 @@ func hostRoutes() ([]route, error) {
 	return routes, nil
 }
 
-func defaultMTU() int {
+// DefaultMTU returns that of the host's default route.
+func DefaultMTU() int {
 	routes, _ := hostRoutes() // without them, Ethernet's is the best guess
 	for _, r := range routes {
 		if r.dst.Bits() != 0 {
@@ -150,8 +141,8 @@ func defaultMTU() int {
 	return 1500
 }
 
-// checkOverlap refuses a subnet that would hide, or be hidden by, a route of the host.
-func checkOverlap(s Settings) error {
+// CheckOverlap refuses a subnet that would hide, or be hidden by, a route of the host.
+func CheckOverlap(bridge string, subnets []netip.Prefix) error {
 	routes, err := hostRoutes()
 	if err != nil {
 		return err
@@ -161,8 +152,8 @@ func checkOverlap(s Settings) error {
 		if r.dst.Bits() < 8 {
 			continue
 		}
-		for _, subnet := range s.Subnets {
-			if r.dst.Overlaps(subnet) && r.link().Name != s.Bridge {
+		for _, subnet := range subnets {
+			if r.dst.Overlaps(subnet) && r.link().Name != bridge {
 				return final.Errorf("subnet %s overlaps the host's route to %s on %s: set another in network.subnets",
 					subnet, r.dst, r.link().Name)
 			}

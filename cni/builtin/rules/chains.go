@@ -1,4 +1,4 @@
-package builtin
+package rules
 
 import (
 	"encoding/binary"
@@ -8,6 +8,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"podns/cni/podnet"
 )
 
 // A family is IPv4 or IPv6, by netfilter's number for it.
@@ -34,7 +36,7 @@ type chain struct {
 }
 
 // chains returns the whole rule set, which depends on the subnets but not on the pods.
-func (t *table) chains(subnets []netip.Prefix) []chain {
+func (t *Table) chains(subnets []netip.Prefix) []chain {
 	var (
 		loopback4  = netip.MustParsePrefix("127.0.0.0/8")
 		loopback6  = netip.MustParsePrefix("::1/128")
@@ -65,10 +67,10 @@ func (t *table) chains(subnets []netip.Prefix) []chain {
 			slices.Concat(address(source, subnet), toBridge, wasTranslated(), masquerade))
 	}
 	hook := func(name string, kind nftables.ChainType, at *nftables.ChainHook, priority *nftables.ChainPriority, rules ...rule) chain {
-		return chain{&nftables.Chain{Table: t.Table, Name: name, Type: kind, Hooknum: at, Priority: priority}, rules}
+		return chain{&nftables.Chain{Table: t.nft, Name: name, Type: kind, Hooknum: at, Priority: priority}, rules}
 	}
 	return []chain{
-		{&nftables.Chain{Table: t.Table, Name: "ports"}, ports},
+		{&nftables.Chain{Table: t.nft, Name: "ports"}, ports},
 		// With route_localnet, pods could reach what the host serves only on loopback.
 		// Answers to the host pass, since they are translated back after this chain.
 		hook("guard", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw,
@@ -123,7 +125,7 @@ func address(s side, prefix netip.Prefix) rule {
 	f := familyOf(prefix.Addr())
 	load := f.load(s, scratch)
 	return append(f.match(), load,
-		&expr.Bitwise{SourceRegister: scratch, DestRegister: scratch, Len: load.Len, Mask: ipNet(prefix).Mask, Xor: make([]byte, load.Len)},
+		&expr.Bitwise{SourceRegister: scratch, DestRegister: scratch, Len: load.Len, Mask: podnet.IPNet(prefix).Mask, Xor: make([]byte, load.Len)},
 		&expr.Cmp{Register: scratch, Data: prefix.Addr().AsSlice()})
 }
 

@@ -1,4 +1,4 @@
-package builtin
+package rules
 
 import (
 	"encoding/binary"
@@ -11,6 +11,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"podns/cni/builtin/sysctl"
 )
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_netlink.c.
@@ -68,15 +70,15 @@ func udpFlows(conn *netlink.Conn, families []family) (all []flow, err error) {
 	return slices.DeleteFunc(all, func(f flow) bool { return f.protocol != unix.IPPROTO_UDP }), nil
 }
 
-// fewFlows is how many are cheaper to fetch than to walk the table once more.
-const fewFlows = 1000
+// FewFlows is how many are cheaper to fetch than to walk the table once more.
+const FewFlows = 1000
 
 // flowsOf returns at least the flows that have one of addrs.
 func flowsOf(conn *netlink.Conn, addrs []netip.Addr) (all []flow, err error) {
 	if len(addrs) == 0 {
 		return nil, nil
 	}
-	if count, _ := strconv.Atoi(sysctl("netfilter/nf_conntrack_count")); count <= fewFlows {
+	if count, _ := strconv.Atoi(sysctl.Get("netfilter/nf_conntrack_count")); count <= FewFlows {
 		return listFlows(conn, unix.NFPROTO_UNSPEC, nil)
 	}
 	if slices.ContainsFunc(addrs, netip.Addr.Is6) { // many kernels compare a filter's IPv6 address backwards

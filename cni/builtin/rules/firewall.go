@@ -1,4 +1,4 @@
-package builtin
+package rules
 
 import (
 	"bytes"
@@ -17,10 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A firewall is one of the host's four possible iptables FORWARD chains. A drop
+// Firewall is one of the host's four possible iptables FORWARD chains. A drop
 // there beats any accept in our own table, so the bridge needs rules in it, and only
 // the host's iptables writes them in a form that the host's iptables can read.
-type firewall struct {
+type Firewall struct {
 	IPv6   bool `json:"ipv6"`
 	Legacy bool `json:"legacy"`
 	Drops  bool `json:"drops"` // its policy is DROP; not known of a legacy one
@@ -29,16 +29,16 @@ type firewall struct {
 // errForeignChain is most likely a native nftables chain with iptables' names.
 var errForeignChain = errors.New("iptables cannot read the FORWARD chain")
 
-// firewalls lists the FORWARD chains that exist, without running a program.
-func (t *table) firewalls() []firewall {
-	var found []firewall
+// Firewalls lists the FORWARD chains that exist, without running a program.
+func (t *Table) Firewalls() []Firewall {
+	var found []Firewall
 	for _, f := range []family{ipv4, ipv6} {
 		chain, err := t.conn.ListChain(&nftables.Table{Family: nftables.TableFamily(f), Name: "filter"}, "FORWARD")
 		if err == nil {
-			found = append(found, firewall{IPv6: f == ipv6, Drops: drops(chain)})
+			found = append(found, Firewall{IPv6: f == ipv6, Drops: drops(chain)})
 		}
 		if legacyLoaded(f) {
-			found = append(found, firewall{IPv6: f == ipv6, Legacy: true})
+			found = append(found, Firewall{IPv6: f == ipv6, Legacy: true})
 		}
 	}
 	return found
@@ -57,11 +57,12 @@ func legacyLoaded(f family) bool {
 	return slices.Contains(strings.Fields(string(tables)), "filter")
 }
 
-// legacyShape changes when a rule is added to or removed from a legacy filter table.
+// LegacyShape changes when a rule is added to or removed from a legacy filter table.
 // It is struct ipt_getinfo for each family: the chains' offsets and the total size.
-type legacyShape [2][84]byte
+type LegacyShape [2][84]byte
 
-func readLegacyShape() (shape legacyShape) {
+// ReadLegacyShape stands in for the events that legacy iptables does not send.
+func ReadLegacyShape() (shape LegacyShape) {
 	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
 	for i, f := range []family{ipv4, ipv6} {
 		if !legacyLoaded(f) { // asking would load it
@@ -84,7 +85,7 @@ func readLegacyShape() (shape legacyShape) {
 	return shape
 }
 
-func (f firewall) String() string {
+func (f Firewall) String() string {
 	name, backend := "iptables", "-nft"
 	if f.IPv6 {
 		name = "ip6tables"
@@ -95,7 +96,7 @@ func (f firewall) String() string {
 	return name + backend
 }
 
-func (f firewall) run(args ...string) (string, error) {
+func (f Firewall) run(args ...string) (string, error) {
 	plain, _, _ := strings.Cut(f.String(), "-")
 	for _, name := range []string{f.String(), "/usr/sbin/" + f.String(), plain, "/usr/sbin/" + plain} {
 		program, err := exec.LookPath(name)
@@ -120,7 +121,7 @@ func runIptables(program string, args []string) (string, error) {
 // missing returns the iptables commands that would let the bridge's traffic through.
 // The rules go last, or just before one that refuses everything, so the operator's
 // own rules still decide first.
-func (f firewall) missing(bridge string) ([][]string, error) {
+func (f Firewall) missing(bridge string) ([][]string, error) {
 	listing, err := f.run("-S", "FORWARD")
 	if exit, ok := errors.AsType[*exec.ExitError](err); errors.Is(err, exec.ErrNotFound) || (ok && exit.ExitCode() == 1) {
 		return nil, fmt.Errorf("%w: %w", errForeignChain, err)
@@ -150,12 +151,12 @@ func (f firewall) missing(bridge string) ([][]string, error) {
 	return commands, nil
 }
 
-// openFirewalls lets the bridge's traffic through, and reports whether that took a change.
-func openFirewalls(firewalls []firewall, bridge string) (changed bool, err error) {
+// OpenFirewalls lets the bridge's traffic through, and reports whether that took a change.
+func OpenFirewalls(firewalls []Firewall, bridge string) (changed bool, err error) {
 	for _, f := range firewalls {
 		commands, err := f.missing(bridge)
 		if errors.Is(err, errForeignChain) {
-			continue // its operator may well have let the bridge through; Diagnose checks
+			continue // its operator may well have let the bridge through; DiagnoseForeignChains checks
 		}
 		for i := 0; err == nil && i < len(commands); i++ {
 			_, err = f.run(commands[i]...)

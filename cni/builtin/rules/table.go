@@ -1,4 +1,7 @@
-package builtin
+// Package rules is the built-in network's part in netfilter: a bridge's nftables table with
+// its ports and masquerade, the connections that those leave in conntrack, and the way
+// through the host's firewall. It keeps no records: callers say what the rules should be.
+package rules
 
 import (
 	"encoding/binary"
@@ -7,25 +10,29 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"podns/cni/podnet"
 )
 
 // elementsPerMessage keeps them within one netlink attribute, which holds 64 KiB.
 const elementsPerMessage = 512
 
-// A table is a connection to one bridge's nftables table.
-type table struct {
-	*nftables.Table
+// Table is a connection to one bridge's nftables table.
+type Table struct {
+	nft    *nftables.Table
 	bridge string
 	conn   *nftables.Conn
 	socket *netlink.Conn
 }
 
-func openTable(bridge string) (*table, error) {
-	t := &table{Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "podns_" + bridge}, bridge: bridge}
+// Open does not need the table to exist.
+func Open(bridge string) (*Table, error) {
+	t := &Table{nft: &nftables.Table{Family: nftables.TableFamilyINet, Name: "podns_" + bridge}, bridge: bridge}
 	var err error
 	t.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(socket *netlink.Conn) error {
 		t.socket = socket
@@ -38,7 +45,12 @@ func openTable(bridge string) (*table, error) {
 	return t, nil
 }
 
-func (t *table) close() { _ = t.conn.CloseLasting() }
+// Close ends the connection, and leaves the rules. Soon after [Table.Remove], the last
+// close of the socket waits for an RCU grace period.
+func (t *Table) Close() { _ = t.conn.CloseLasting() }
+
+// Socket lets another process inherit the connection, and with it the wait in [Table.Close].
+func (t *Table) Socket() (syscall.RawConn, error) { return t.socket.SyscallConn() }
 
 // A portMap is one of the four maps from a host's port to a pod's.
 type portMap struct {
@@ -50,7 +62,7 @@ func portMaps() []portMap {
 	return []portMap{{ipv4, false}, {ipv4, true}, {ipv6, false}, {ipv6, true}}
 }
 
-func (t *table) set(m portMap) *nftables.Set {
+func (t *Table) set(m portMap) *nftables.Set {
 	name, addr := "ports4", nftables.TypeIPAddr
 	if m.family == ipv6 {
 		name, addr = "ports6", nftables.TypeIP6Addr
@@ -60,7 +72,7 @@ func (t *table) set(m portMap) *nftables.Set {
 		name, key = "addr_"+name, append(key, addr)
 	}
 	return &nftables.Set{
-		Table: t.Table, Name: name, IsMap: true,
+		Table: t.nft, Name: name, IsMap: true,
 		KeyType:  nftables.MustConcatSetType(key...),
 		DataType: nftables.MustConcatSetType(addr, nftables.TypeInetService),
 	}
@@ -68,7 +80,7 @@ func (t *table) set(m portMap) *nftables.Set {
 
 // elements returns those of bindings that belong in m. Each field of a key or a
 // value is padded to four bytes.
-func (m portMap) elements(bindings []binding) []nftables.SetElement {
+func (m portMap) elements(bindings []podnet.Binding) []nftables.SetElement {
 	port := func(to []byte, p netip.AddrPort) []byte {
 		return append(binary.BigEndian.AppendUint16(to, p.Port()), 0, 0)
 	}
@@ -88,7 +100,7 @@ func (m portMap) elements(bindings []binding) []nftables.SetElement {
 }
 
 // queue adds an operation on the elements of bindings to the next transaction.
-func (t *table) queue(op func(*nftables.Set, []nftables.SetElement) error, bindings []binding) error {
+func (t *Table) queue(op func(*nftables.Set, []nftables.SetElement) error, bindings []podnet.Binding) error {
 	for _, m := range portMaps() {
 		for chunk := range slices.Chunk(m.elements(bindings), elementsPerMessage) {
 			if err := op(t.set(m), chunk); err != nil {
@@ -99,16 +111,17 @@ func (t *table) queue(op func(*nftables.Set, []nftables.SetElement) error, bindi
 	return nil
 }
 
-func (t *table) add(bindings []binding) error {
+// Add forwards ports. Those that it already forwards stay as they are.
+func (t *Table) Add(bindings []podnet.Binding) error {
 	return errors.Join(t.queue(t.conn.SetAddElements, bindings), t.commit())
 }
 
-// remove adds the elements first, since deleting a missing one is an error.
-func (t *table) remove(bindings []binding) error {
+// Remove stops forwarding ports. It adds the elements first, since deleting a missing one is an error.
+func (t *Table) Remove(bindings []podnet.Binding) error {
 	return errors.Join(t.queue(t.conn.SetAddElements, bindings), t.queue(t.conn.SetDeleteElements, bindings), t.commit())
 }
 
-func (t *table) commit() error {
+func (t *Table) commit() error {
 	err := t.conn.Flush()
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		return fmt.Errorf("%w: the kernel needs nf_tables with the inet family, nft_nat, nft_masq, nft_ct and nft_fib_inet", err)
@@ -116,11 +129,11 @@ func (t *table) commit() error {
 	return err
 }
 
-// rebuild replaces the table in one transaction. Open connections are not affected.
-func (t *table) rebuild(subnets []netip.Prefix, leases []*lease) error {
-	t.conn.AddTable(t.Table)
-	t.conn.DelTable(t.Table)
-	t.conn.AddTable(t.Table)
+// Rebuild replaces the table in one transaction. Open connections are not affected.
+func (t *Table) Rebuild(subnets []netip.Prefix, bindings []podnet.Binding) error {
+	t.conn.AddTable(t.nft)
+	t.conn.DelTable(t.nft)
+	t.conn.AddTable(t.nft)
 	errs := []error{t.conn.AddSet(t.seenPorts(), nil)}
 	for _, m := range portMaps() {
 		errs = append(errs, t.conn.AddSet(t.set(m), nil))
@@ -128,42 +141,43 @@ func (t *table) rebuild(subnets []netip.Prefix, leases []*lease) error {
 	for _, c := range t.chains(subnets) {
 		t.conn.AddChain(c.Chain)
 		for _, exprs := range c.rules {
-			t.conn.AddRule(&nftables.Rule{Table: t.Table, Chain: c.Chain, Exprs: exprs})
+			t.conn.AddRule(&nftables.Rule{Table: t.nft, Chain: c.Chain, Exprs: exprs})
 		}
 	}
-	bindings := allBindings(leases)
 	errs = append(errs, t.queue(t.conn.SetAddElements, bindings), t.commit())
 	if err := errors.Join(errs...); err != nil {
-		return fmt.Errorf("write nftables table %q: %w", t.Name, err)
+		return fmt.Errorf("write nftables table %q: %w", t.nft.Name, err)
 	}
 	return t.adoptFlows(subnets, bindings)
 }
 
-func allBindings(leases []*lease) []binding {
-	var bindings []binding
-	for _, l := range leases {
-		bindings = append(bindings, l.Bindings...)
+// Delete removes the table, if it is there.
+func (t *Table) Delete() error {
+	t.conn.AddTable(t.nft) // since deleting a missing one is an error
+	t.conn.DelTable(t.nft)
+	if err := t.commit(); err != nil {
+		return fmt.Errorf("delete nftables table %q: %w", t.nft.Name, err)
 	}
-	return bindings
+	return nil
 }
 
-// checkRules notices rules that were flushed, deleted or added.
-func (t *table) checkRules(subnets []netip.Prefix) error {
+// CheckChains notices rules that were flushed, deleted or added.
+func (t *Table) CheckChains(subnets []netip.Prefix) error {
 	for _, c := range t.chains(subnets) {
-		rules, err := t.conn.GetRules(t.Table, c.Chain)
+		rules, err := t.conn.GetRules(t.nft, c.Chain)
 		if err != nil {
-			return fmt.Errorf("read chain %q of nftables table %q: %w", c.Name, t.Name, err)
+			return fmt.Errorf("read chain %q of nftables table %q: %w", c.Name, t.nft.Name, err)
 		}
 		if len(rules) != len(c.rules) {
-			return fmt.Errorf("chain %q of nftables table %q has %d rules instead of %d", c.Name, t.Name, len(rules), len(c.rules))
+			return fmt.Errorf("chain %q of nftables table %q has %d rules instead of %d", c.Name, t.nft.Name, len(rules), len(c.rules))
 		}
 	}
 	return nil
 }
 
-// checkPorts compares the maps with the leases. They differ when a firewall has
+// CheckPorts compares the maps with bindings. They differ when a firewall has
 // restored a saved copy of the table.
-func (t *table) checkPorts(leases []*lease) error {
+func (t *Table) CheckPorts(bindings []podnet.Binding) error {
 	index := func(elements []nftables.SetElement) map[string]string {
 		byKey := make(map[string]string, len(elements))
 		for _, e := range elements {
@@ -171,15 +185,14 @@ func (t *table) checkPorts(leases []*lease) error {
 		}
 		return byKey
 	}
-	bindings := allBindings(leases)
 	for _, m := range portMaps() {
 		set := t.set(m)
 		have, err := t.conn.GetSetElements(set)
 		if err != nil {
-			return fmt.Errorf("read map %q of nftables table %q: %w", set.Name, t.Name, err)
+			return fmt.Errorf("read map %q of nftables table %q: %w", set.Name, t.nft.Name, err)
 		}
 		if !maps.Equal(index(have), index(m.elements(bindings))) {
-			return fmt.Errorf("map %q of nftables table %q does not match the pods' ports", set.Name, t.Name)
+			return fmt.Errorf("map %q of nftables table %q does not match the pods' ports", set.Name, t.nft.Name)
 		}
 	}
 	return nil

@@ -1,0 +1,66 @@
+package lease
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"podns/cni/podnet"
+)
+
+// A layout is a bridge's directory, and names what is in it.
+type layout string
+
+const (
+	leasesDir  = "leases"
+	addrsDir   = "addrs"
+	unsweptDir = "unswept"
+)
+
+func (d layout) path(elem ...string) string { return filepath.Join(string(d), filepath.Join(elem...)) }
+
+func (d layout) cursor() string                 { return d.path("cursor") }
+func (d layout) lease(id string) string         { return d.path(leasesDir, id) }
+func (d layout) addr(addr netip.Addr) string    { return d.path(addrsDir, addr.String()) }
+func (d layout) unswept(addr netip.Addr) string { return d.path(unsweptDir, addr.String()) }
+
+// claims is the directory that names the leases which may have x's port.
+func (d layout) claims(x podnet.Binding) string {
+	return d.path("ports", fmt.Sprintf("%d-%d", x.Protocol, x.Host.Port()))
+}
+
+// names lists a directory, which may be missing, without unfinished writes.
+func names(dir string) ([]string, error) {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var list []string
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), ".") {
+			list = append(list, entry.Name())
+		}
+	}
+	return list, err
+}
+
+// listAddrs is names for a directory whose entries are addresses.
+func listAddrs(dir string) (addrs []netip.Addr, err error) {
+	list, err := names(dir)
+	for _, name := range list {
+		if addr, err := netip.ParseAddr(name); err == nil {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs, err
+}
+
+// present is false only on proof, and does not follow a symlink.
+func present(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}

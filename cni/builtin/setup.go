@@ -1,0 +1,127 @@
+package builtin
+
+import (
+	"cmp"
+	"net/netip"
+	"path/filepath"
+	"slices"
+
+	"podns/cni/builtin/lease"
+	"podns/cni/builtin/link"
+	"podns/cni/builtin/rules"
+	"podns/internal/failpoint"
+	"podns/internal/state"
+)
+
+// A setup records how the host was prepared for a bridge.
+type setup struct {
+	state.Header
+	Settings  Settings         `json:"settings"`
+	Subnets   []netip.Prefix   `json:"subnets"`   // those of Settings, and earlier ones that had pods
+	MTU       int              `json:"mtu"`       // never 0
+	Firewalls []rules.Firewall `json:"firewalls"` // those that were opened
+}
+
+func setupPath(bridge string) string { return filepath.Join(stateDir(bridge), "bridge.json") }
+
+// ready reports whether the bridge has been set up. If not, that is for Add to do.
+func (s setup) ready() bool { return s.Settings.Bridge != "" }
+
+// prepare makes the host ready for pods. Nearly always it is, and that is cheap to see.
+func (b *bridge) prepare(s Settings) error {
+	firewalls := b.rules.Firewalls()
+	if b.setup.Settings.equal(s) && slices.Equal(firewalls, b.setup.Firewalls) && b.checkHost() == nil {
+		return nil
+	}
+	if !b.setup.Settings.equal(s) {
+		if err := link.CheckOverlap(s.Bridge, s.Subnets); err != nil {
+			return err
+		}
+	}
+	return b.setUp(s)
+}
+
+// checkHost finds the bridge, and returns what is amiss with it or with its rules.
+func (b *bridge) checkHost() error {
+	if err := b.links.Find(); err != nil {
+		return err
+	}
+	return cmp.Or(link.CheckForwarding(b.setup.Subnets), b.rules.CheckChains(b.setup.Subnets))
+}
+
+// checkAll is [bridge.checkHost] and, at a cost that grows with them, every pod's ports.
+func (b *bridge) checkAll(leases []*lease.Lease) error {
+	if err := b.checkHost(); err != nil {
+		return err
+	}
+	return b.rules.CheckPorts(lease.Bindings(leases))
+}
+
+// setUp builds, or rebuilds, all that pods share. Pods from earlier settings keep
+// their subnet until a later setUp finds it empty.
+func (b *bridge) setUp(s Settings) error {
+	leases, err := b.leases.All()
+	if err != nil {
+		return err
+	}
+	next := setup{Settings: s, Subnets: withLeased(s.Subnets, leases), MTU: s.MTU, Firewalls: b.rules.Firewalls()}
+	if next.MTU == 0 {
+		next.MTU = link.DefaultMTU()
+	}
+	// A record without settings names the gateways that may be on the bridge, and
+	// after a crash makes the next caller start again.
+	if !b.setup.Settings.equal(s) {
+		if err := state.Write(setupPath(b.name), setup{Subnets: slices.Concat(b.setup.Subnets, next.Subnets)}); err != nil {
+			return err
+		}
+	}
+	if err := b.links.Make(next.MTU, next.Subnets, b.setup.Subnets); err != nil {
+		return err
+	}
+	for _, l := range leases {
+		if err := b.links.Reconnect(l.ID); err != nil {
+			return err
+		}
+	}
+	failpoint.Hit("builtin.bridged")
+	if err := link.EnableForwarding(next.Subnets); err != nil {
+		return err
+	}
+	if err := b.rules.Rebuild(next.Subnets, lease.Bindings(leases)); err != nil {
+		return err
+	}
+	failpoint.Hit("builtin.ruled")
+	if err := b.links.RouteLoopback(); err != nil { // only now, behind the guard chain
+		return err
+	}
+	if _, err := rules.OpenFirewalls(next.Firewalls, b.name); err != nil {
+		return err
+	}
+	if err := state.Write(setupPath(b.name), next); err != nil {
+		return err
+	}
+	b.setup = next
+	failpoint.Hit("builtin.prepared")
+	return nil
+}
+
+func (b *bridge) rebuildRules() error {
+	leases, err := b.leases.All()
+	if err != nil {
+		return err
+	}
+	return b.rules.Rebuild(withLeased(b.setup.Subnets, leases), lease.Bindings(leases))
+}
+
+// withLeased adds to subnets any others in which there are leases.
+func withLeased(subnets []netip.Prefix, leases []*lease.Lease) []netip.Prefix {
+	subnets = slices.Clone(subnets)
+	for _, l := range leases {
+		for _, addr := range l.Addrs {
+			if subnet := addr.Prefix.Masked(); !slices.Contains(subnets, subnet) {
+				subnets = append(subnets, subnet)
+			}
+		}
+	}
+	return subnets
+}
