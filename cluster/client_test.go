@@ -67,6 +67,10 @@ func TestRequestsFollowTheConfigAndNotTheEnvironment(t *testing.T) {
 		testenv.Must(t, os.WriteFile(config.TokenFile, []byte(token+"\n"), 0o600))
 		want(c, token)
 	}
+	for _, saved := range testenv.AsOnWindows(t, "third\r\n") {
+		testenv.Must(t, os.WriteFile(config.TokenFile, []byte(saved), 0o600))
+		want(c, "third")
+	}
 }
 
 func TestCAIsReadForEachConnection(t *testing.T) {

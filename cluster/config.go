@@ -12,6 +12,9 @@ import (
 	"os"
 	"strconv"
 	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const defaultHost, defaultPort = "127.0.0.1", "4646"
@@ -95,6 +98,9 @@ func (c Config) token() (string, error) {
 		return "", nil
 	}
 	data, err := os.ReadFile(c.TokenFile)
+	if err == nil {
+		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	}
 	if err != nil {
 		return "", fmt.Errorf("read dns.token_file: %w", err)
 	}

@@ -17,6 +17,7 @@ import (
 	"testing"
 
 	"podns/internal/final"
+	"podns/internal/testenv"
 )
 
 func TestNodeLogins(t *testing.T) {
@@ -70,6 +71,16 @@ func TestNodeLogins(t *testing.T) {
 		wantRefusal(t, s, Request{Ref: open}, "auth_soft_fail")
 		acquire(t, s, "", Request{Ref: open, AuthSoftFail: true})
 	})
+}
+
+func TestDockerConfigFromWindows(t *testing.T) {
+	r := newRegistry(t)
+	r.intercept(requireLogin)
+	ref := r.push("ann/app:1", saying("x"))
+	for _, config := range testenv.AsOnWindows(t, `{"auths":{"`+r.host()+`":{"username":"ann","password":"ann-secret"}}}`+"\r\n") {
+		path := writeFile(t, t.TempDir()+"/config.json", []byte(config), 0o600)
+		acquire(t, newStore(t, Options{AuthConfig: path}), "", Request{Ref: ref})
+	}
 }
 
 func TestDockerConfigWithoutALogin(t *testing.T) {

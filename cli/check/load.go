@@ -16,6 +16,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"podns/cluster"
 )
@@ -72,17 +74,17 @@ func (l *loader) load(ctx context.Context, source string) (j *job, err error) {
 	return j, nil
 }
 
-// readText drops the byte order mark that editors on Windows add.
+// readText returns UTF-8, also for a file as editors on Windows save it.
 func readText(path string) (text []byte, err error) {
 	if path == "-" {
 		text, err = io.ReadAll(os.Stdin)
 	} else {
 		text, err = os.ReadFile(path)
 	}
-	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
-		return nil, fmt.Errorf("%s is in UTF-16: save it as UTF-8", path)
+	if err == nil {
+		text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text)
 	}
-	return bytes.TrimPrefix(text, []byte("\ufeff")), err
+	return text, err
 }
 
 // decodeJSON takes a job by itself, or wrapped as for submission.

@@ -10,6 +10,9 @@ import (
 	"maps"
 	"os"
 	"slices"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // dockerConfig is the part of docker's config.json that concerns logins.
@@ -22,6 +25,9 @@ type dockerConfig struct {
 
 func loginFromFile(ctx context.Context, path, host string) (Login, error) {
 	data, err := os.ReadFile(path)
+	if err == nil {
+		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	}
 	if err != nil {
 		return Login{}, fmt.Errorf("read auth_config: %w", err)
 	}

@@ -21,6 +21,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	libseccomp "github.com/seccomp/libseccomp-golang"
 	"golang.org/x/sys/unix"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Compiler remembers what it has compiled. The zero Compiler is ready for use.
@@ -69,7 +71,11 @@ func resolve(profile string, caps []string) (*specs.LinuxSeccomp, error) {
 	if profile == "" {
 		return profiles.GetDefaultProfile(spec)
 	}
-	return profiles.LoadProfile(strings.TrimPrefix(profile, "\ufeff"), spec)
+	text, _, err := transform.String(unicode.BOMOverride(transform.Nop), profile)
+	if err != nil {
+		return nil, err
+	}
+	return profiles.LoadProfile(text, spec)
 }
 
 func compile(rules *specs.LinuxSeccomp) (api.Filter, error) {

@@ -4,6 +4,7 @@ package seccomp
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -162,6 +163,17 @@ func TestBadProfileIsNamed(t *testing.T) {
 	} {
 		if _, err := new(Compiler).Compile(profile, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", profile, err, want)
+		}
+	}
+}
+
+func TestProfileFromWindowsMeansTheSame(t *testing.T) {
+	profile := `{"defaultAction": "SCMP_ACT_ALLOW",` + strings.Repeat("\r\n", 5000) + `"syscalls": [{"names": ["mkdirat"], "action": "SCMP_ACT_ERRNO"}]}`
+	want, err := new(Compiler).Compile(profile, nil)
+	testenv.Must(t, err)
+	for _, saved := range testenv.AsOnWindows(t, profile) {
+		if got, err := new(Compiler).Compile(saved, nil); err != nil || !bytes.Equal(got.Program, want.Program) {
+			t.Errorf("%.8q: got another filter, or %v", saved, err)
 		}
 	}
 }
