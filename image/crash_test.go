@@ -14,12 +14,8 @@ import (
 	"podns/internal/testenv"
 )
 
-// TestLifeOfImages is the process that TestCrashAtEveryStep kills.
-func TestLifeOfImages(t *testing.T) {
-	dir := os.Getenv("CRASH_STORE")
-	if dir == "" {
-		t.Skip("run by TestCrashAtEveryStep")
-	}
+// lifeOfImages is the process that TestCrashAtEveryStep kills.
+func lifeOfImages(t *testing.T, dir string) {
 	s := must(Open(dir, Options{}))
 	acquire(t, s, "h", Request{Ref: os.Getenv("CRASH_REF")})
 	acquire(t, s, "h", Request{Ref: "loaded:1", Archive: open(t, os.Getenv("CRASH_ARCHIVE"))})
@@ -28,6 +24,10 @@ func TestLifeOfImages(t *testing.T) {
 }
 
 func TestCrashAtEveryStep(t *testing.T) {
+	if dir := os.Getenv("CRASH_STORE"); dir != "" {
+		lifeOfImages(t, dir)
+		return
+	}
 	testenv.Root(t)
 	for _, dir := range []string{failpoint.SeenDir, failpoint.ArmedDir} {
 		check(t, os.MkdirAll(dir, 0o700))
@@ -37,7 +37,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 	pulled := Request{Ref: r.push("a:1", imageOf(base, tarOf(file("d/a", "1"), file("d/b", "2"))))}
 	loaded := Request{Ref: "loaded:1", Archive: archiveFile(t, saying("x").savedAs("loaded:1"))}
 	live := func(s *Store) error {
-		cmd := exec.Command(os.Args[0], "-test.run=^TestLifeOfImages$")
+		cmd := exec.Command(os.Args[0], "-test.run=^TestCrashAtEveryStep$")
 		cmd.Env = append(os.Environ(), "CRASH_STORE="+s.dir, "CRASH_REF="+pulled.Ref, "CRASH_ARCHIVE="+loaded.Archive.Name())
 		return cmd.Run()
 	}

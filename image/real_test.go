@@ -125,17 +125,17 @@ func TestShowsWhatBuildahShows(t *testing.T) {
 	})
 }
 
-// TestPullAlone is the process whose memory TestGibibyteInBoundedMemory measures.
-func TestPullAlone(t *testing.T) {
-	dir := os.Getenv("ALONE_STORE")
-	if dir == "" {
-		t.Skip("run by TestGibibyteInBoundedMemory")
-	}
+// pullAlone is the process whose memory TestGibibyteInBoundedMemory measures.
+func pullAlone(t *testing.T, dir string) {
 	acquire(t, must(Open(dir, Options{})), "", Request{Ref: os.Getenv("ALONE_REF")})
 	fmt.Printf("%s", must(os.ReadFile("/proc/self/status")))
 }
 
 func TestGibibyteInBoundedMemory(t *testing.T) {
+	if dir := os.Getenv("ALONE_STORE"); dir != "" {
+		pullAlone(t, dir)
+		return
+	}
 	testenv.Root(t)
 	// One large file and many small ones, made afresh for each reader.
 	const files, small, large = 16 << 10, 16 << 10, 768 << 20
@@ -173,7 +173,7 @@ func TestGibibyteInBoundedMemory(t *testing.T) {
 	s := must(Open(t.TempDir(), Options{}))
 	t.Setenv("ALONE_STORE", s.dir)
 	t.Setenv("ALONE_REF", ref)
-	_, status, _ := strings.Cut(testenv.Run(t, os.Args[0], "-test.run=^TestPullAlone$"), "VmHWM:")
+	_, status, _ := strings.Cut(testenv.Run(t, os.Args[0], "-test.run=^TestGibibyteInBoundedMemory$"), "VmHWM:")
 	peak := must(units.RAMInBytes(strings.Fields(status)[0] + "k"))
 	t.Logf("peak memory: %d MiB", peak>>20)
 	if peak > 100<<20 {
