@@ -15,8 +15,13 @@ LDFLAGS := -s -w -linkmode external -extldflags -static $(if $(VERSION),-X podns
 # PACKAGES, E2E and TESTFLAGS narrow a run: make test-e2e E2E=./test/e2e TESTFLAGS='-run Wall -v'
 E2E      ?= ./test/...
 PACKAGES ?= $(shell go list -e -tags $(TAGS) ./... | grep -v '^podns/test/')
-RACE     := go test -race -tags $(TAGS),failpoints
+RACE     := -race -tags $(TAGS),failpoints
 ISOLATE  := -count=1 -exec $(CURDIR)/scripts/isolate
+
+# gotestsum prints as go test does, and ends with the skips and failures. If TEST_LOGS
+# names a directory, each run leaves its events there, for test/skips.
+RUN    = $@$(if $(NOMAD_VERSION),-$(NOMAD_VERSION))
+REPORT = gotestsum --format standard-$(if $(filter -v,$(TESTFLAGS)),verbose,quiet) $(if $(TEST_LOGS),--jsonfile $(TEST_LOGS)/$(RUN).json)
 
 export PODNS_BINARY            := $(CURDIR)/bin/podns
 export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
@@ -64,20 +69,20 @@ vet: deps-build ## Run go vet
 test: need-root test-unit test-root test-e2e test-race ## Run all tiers of tests (root)
 
 test-unit: deps-build ## Run the tests that need no privileges
-	$(RACE) $(TESTFLAGS) $(PACKAGES)
+	go test $(RACE) $(TESTFLAGS) $(PACKAGES)
 
 test-root: need-root deps-test build build-failpoints ## Run the packages' tests in private namespaces (root)
-	$(RACE) $(ISOLATE) $(TESTFLAGS) $(PACKAGES)
+	$(REPORT) -- $(RACE) $(ISOLATE) $(TESTFLAGS) $(PACKAGES)
 
 # These tests mostly wait for Nomad, so more of them run at once than there are cores.
 test-e2e: need-root deps-test build build-failpoints build-releases ## Run jobs on a real Nomad, of NOMAD_VERSION if set (root)
-	go test -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
+	$(REPORT) -- -trimpath -tags $(TAGS),e2e $(ISOLATE) -parallel 6 -timeout 20m $(TESTFLAGS) $(E2E)
 
 test-race: build-race ## Run the core jobs with the race detector in the driver and the shims (root)
-	$(MAKE) test-e2e E2E=./test/e2e PODNS_BINARY=$(CURDIR)/bin/podns-race
+	$(MAKE) test-e2e RUN=$(RUN) E2E=./test/e2e PODNS_BINARY=$(CURDIR)/bin/podns-race
 
 test-vm: need-root deps-test build build-failpoints ## Test on cgroup v2, under QEMU with Debian's kernel (root)
-	TAGS=$(TAGS) scripts/test-vm
+	TAGS=$(TAGS) REPORT='$(REPORT)' scripts/test-vm
 
 soak: ## Run 500 pod lifetimes under random kills (root)
 	SOAK_PODS=500 $(MAKE) test-e2e E2E=./test/soak TESTFLAGS='-v -timeout 60m $(TESTFLAGS)'
