@@ -1,13 +1,14 @@
 package resolver
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"io"
 	"net"
 	"net/netip"
 	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
 )
 
 // A server has this long to answer. The last has longer, as nobody waits behind it.
@@ -38,13 +39,19 @@ func (f Forwarder) forward(ctx context.Context, q *query) []byte {
 		if err != nil {
 			continue
 		}
-		last = response
-		// These are the codes on which the C library asks the next server.
-		if rcode := flagsOf(response) & maskRcode; rcode != rcodeServerFailure && rcode != rcodeNotImplemented && rcode != rcodeRefused {
+		if last = response; !isDeclined(response) {
 			break
 		}
 	}
 	return last
+}
+
+// isDeclined reports whether a response has a code on which the C library asks the next server.
+func isDeclined(response []byte) bool {
+	var p dnsmessage.Parser
+	header, err := p.Start(response)
+	return err != nil || header.RCode == dnsmessage.RCodeServerFailure ||
+		header.RCode == dnsmessage.RCodeNotImplemented || header.RCode == dnsmessage.RCodeRefused
 }
 
 // exchange uses a socket of its own, so that each query has a random port.
@@ -77,7 +84,7 @@ func askUDP(conn net.Conn, q *query) ([]byte, error) {
 		case !q.isAnsweredBy(buf[:n]):
 			// Stray or forged: the true answer may yet come.
 		case n == len(buf):
-			return emptyReply(buf, q, rcodeSuccess, flagTruncated), nil
+			return truncatedReply(buf, q), nil
 		default:
 			return buf[:n], nil
 		}
@@ -95,25 +102,12 @@ func askTCP(conn net.Conn, q *query) ([]byte, error) {
 	return response, err
 }
 
-// isAnsweredBy allows for servers that leave the question out of an error.
-func (q *query) isAnsweredBy(response []byte) bool {
-	if len(response) < headerSize || isQuery(response) || uint16At(response, 0) != uint16At(q.packet, 0) {
-		return false
-	}
-	if questions.count(response) == 0 {
-		return flagsOf(response)&maskRcode != rcodeSuccess
-	}
-	rest := response[headerSize:]
-	return len(rest) >= len(q.question) && lowerASCII(rest[:len(q.name)]) == q.name &&
-		bytes.HasPrefix(rest[len(q.name):], q.question[len(q.name):])
-}
-
 func readFramed(r io.Reader) ([]byte, error) {
 	var size [2]byte
 	if _, err := io.ReadFull(r, size[:]); err != nil {
 		return nil, err
 	}
-	message := make([]byte, uint16At(size[:], 0))
+	message := make([]byte, binary.BigEndian.Uint16(size[:]))
 	_, err := io.ReadFull(r, message)
 	return message, err
 }

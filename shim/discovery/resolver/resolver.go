@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sync/semaphore"
 
 	"podns/internal/accept"
@@ -40,7 +41,7 @@ type Stats struct {
 // Resolver serves any number of sockets, which share its limits.
 type Resolver struct {
 	zone    zone
-	home    string // the pod's namespace as a label, or "" if it cannot be one
+	home    string // the pod's namespace as a label with its dot, or "" if it cannot be one
 	catalog Catalog
 
 	lookups, forwards           *semaphore.Weighted
@@ -54,10 +55,10 @@ func New(domain, namespace string, services Catalog) (*Resolver, error) {
 	if err != nil {
 		return nil, err
 	}
-	home, _ := wireName(strings.ToLower(namespace))
+	home, _ := absolute(strings.ToLower(namespace)) // without one, short names need a namespace
 	return &Resolver{
 		zone:        z,
-		home:        strings.TrimSuffix(home, "\x00"),
+		home:        home,
 		catalog:     services,
 		lookups:     semaphore.NewWeighted(maxWaiting),
 		forwards:    semaphore.NewWeighted(maxWaiting),
@@ -75,11 +76,11 @@ func (r *Resolver) Stats() Stats {
 func (r *Resolver) respond(buf, packet []byte, tcp bool) (response []byte, q query) {
 	q, err := parseQuery(packet, tcp)
 	if err != nil {
-		return r.fail(buf, &q, rcodeFormatError), q
+		return r.fail(buf, &q, dnsmessage.RCodeFormatError), q
 	}
-	if flagsOf(packet)&maskOpcode != 0 {
+	if q.header.OpCode != 0 {
 		// An update relayed from here would carry the authority of the host's address.
-		return r.fail(buf, &q, rcodeNotImplemented), q
+		return r.fail(buf, &q, dnsmessage.RCodeNotImplemented), q
 	}
 	s, inZone := r.zone.parse(q.name)
 	if !inZone {
@@ -103,8 +104,8 @@ func (r *Resolver) answer(buf []byte, q *query, s subject, service *catalog.Serv
 	switch {
 	case q.ednsVersion != 0:
 		return r.fail(buf, q, rcodeBadVersion)
-	case q.class != classINET && q.class != classANY:
-		return r.fail(buf, q, rcodeRefused)
+	case q.question.Class != dnsmessage.ClassINET && q.question.Class != dnsmessage.ClassANY:
+		return r.fail(buf, q, dnsmessage.RCodeRefused)
 	}
 	r.answered.Add(1)
 	return r.zone.answer(buf, q, s, service)
@@ -119,15 +120,15 @@ func (r *Resolver) resolve(ctx context.Context, q *query, f Forwarder) []byte {
 	}
 	response := f.forward(ctx, q)
 	if response == nil {
-		return r.fail(nil, q, rcodeServerFailure)
+		return r.fail(nil, q, dnsmessage.RCodeServerFailure)
 	}
 	r.forwarded.Add(1)
 	return response
 }
 
-func (r *Resolver) fail(buf []byte, q *query, rcode uint16) []byte {
+func (r *Resolver) fail(buf []byte, q *query, rcode dnsmessage.RCode) []byte {
 	r.failed.Add(1)
-	return emptyReply(buf, q, rcode, 0)
+	return emptyReply(buf, q, rcode)
 }
 
 // ServeUDP answers on conn until ctx ends, and closes it.
@@ -153,7 +154,7 @@ func (r *Resolver) ServeUDP(ctx context.Context, conn *net.UDPConn, f Forwarder)
 			if r.resolveLater(ctx, &waiting, q, f, conn, client) {
 				continue
 			}
-			response = r.fail(out, &q, rcodeServerFailure)
+			response = r.fail(out, &q, dnsmessage.RCodeServerFailure)
 		}
 		_, _ = conn.WriteToUDPAddrPort(response, client) // a client that misses it asks again
 		out = response
@@ -170,7 +171,6 @@ func (r *Resolver) resolveLater(ctx context.Context, waiting *sync.WaitGroup, q 
 		return false
 	}
 	q.packet = bytes.Clone(q.packet)
-	q.question = q.packet[headerSize:][:len(q.question)]
 	waiting.Go(func() {
 		defer slots.Release(1)
 		_, _ = conn.WriteToUDPAddrPort(r.resolve(ctx, &q, f), client)

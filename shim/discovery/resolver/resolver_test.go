@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/miekg/dns"
+	"golang.org/x/net/dns/dnsmessage"
 
 	"podns/shim/api"
 	"podns/shim/discovery/catalog"
@@ -28,8 +29,8 @@ func FuzzRespond(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	names := []string{".", "web.", "web.default.", "_web._tcp."}
-	for _, prefix := range []string{"", "web.default.", "_web._tcp.default.", "0a000001.web.default.", "a.b.c.d."} {
+	names := []string{".", "web.", "web.default.", "_web._tcp.", `a\.b.example.`}
+	for _, prefix := range []string{"", "web.default.", "_web._tcp.default.", "0a000001.web.default.", "a.b.c.d.", `web\.default.`} {
 		names = append(names, prefix+"service.nomad.")
 	}
 	for _, name := range names {
@@ -49,11 +50,33 @@ func FuzzRespond(f *testing.F) {
 		}
 		response, q := r.respond(nil, packet, tcp)
 		if response == nil {
-			response = r.fail(nil, &q, rcodeServerFailure)
+			response = r.fail(nil, &q, dnsmessage.RCodeServerFailure)
 		}
 		var reply dns.Msg
 		if err := reply.Unpack(response); err != nil || len(response) > q.limit || !q.isAnsweredBy(response) {
 			t.Fatalf("reply of %d bytes for a limit of %d: %v\n%v", len(response), q.limit, err, &reply)
 		}
 	})
+}
+
+// BenchmarkRespond is the path of a cached answer without its system calls.
+func BenchmarkRespond(b *testing.B) {
+	instances := []api.Instance{{Address: "10.0.0.1", Port: 80}, {Address: "10.0.0.2", Port: 80}, {Address: "10.0.0.3", Port: 80}}
+	r, err := New("service.nomad", "default", everyName{catalog.NewService("default", "web", instances)})
+	if err != nil {
+		b.Fatal(err)
+	}
+	for _, qtype := range []uint16{dns.TypeA, dns.TypeAAAA, dns.TypeSRV} {
+		b.Run(dns.TypeToString[qtype], func(b *testing.B) {
+			packet, err := new(dns.Msg).SetQuestion("web.default.service.nomad.", qtype).SetEdns0(1232, false).Pack()
+			if err != nil {
+				b.Fatal(err)
+			}
+			b.ReportAllocs()
+			var response []byte
+			for b.Loop() {
+				response, _ = r.respond(response, packet, false)
+			}
+		})
+	}
 }

@@ -2,12 +2,13 @@ package resolver
 
 import (
 	"context"
-	"encoding/binary"
 	"encoding/hex"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"strings"
+
+	"golang.org/x/net/dns/dnsmessage"
 
 	"podns/shim/api"
 	"podns/shim/discovery/catalog"
@@ -22,7 +23,7 @@ type Catalog interface {
 	Lookup(ctx context.Context, namespace, name string) *catalog.Service
 }
 
-// zone is the domain of services, in wire format and lower case. Beneath it are
+// zone is the domain of services, in lower case and with the final dot. Beneath it are
 //
 //	<service>.<namespace>             A, AAAA and SRV
 //	_<service>._tcp.<namespace>       SRV, also with _udp
@@ -30,8 +31,19 @@ type Catalog interface {
 type zone string
 
 func newZone(domain string) (zone, error) {
-	wire, _ := wireName(strings.ToLower(domain))
-	return zone(wire), api.CheckDomain(domain)
+	name, err := absolute(strings.ToLower(domain))
+	return zone(name), err
+}
+
+// absolute returns a name with the final dot, if DNS can carry it.
+func absolute(name string) (string, error) {
+	if err := api.CheckDomain(name); err != nil {
+		return "", err
+	}
+	if !strings.HasSuffix(name, ".") {
+		name += "."
+	}
+	return name, nil
 }
 
 // A subject is what a name in the zone refers to.
@@ -50,11 +62,11 @@ func (z zone) parse(name string) (s subject, inZone bool) {
 		n      int
 	)
 	for ; len(name) > len(z); n++ {
-		end := 1 + int(name[0])
+		label, rest, _ := strings.Cut(name, ".")
 		if n < len(labels) {
-			labels[n] = name[1:end]
+			labels[n] = label
 		}
-		name = name[end:]
+		name = rest
 	}
 	switch {
 	case name != string(z):
@@ -81,9 +93,8 @@ func (z zone) parse(name string) (s subject, inZone bool) {
 //
 // Clients ask for a name with ndots dots as it is, and musl never searches for it.
 func (z zone) parseShort(name, home string) subject {
-	labels := strings.TrimSuffix(name, "\x00")
 	for _, suffix := range [...]string{home, ""} {
-		if s, _ := z.parse(labels + suffix + string(z)); s.service != "" && !s.addr.IsValid() {
+		if s, _ := z.parse(name + suffix + string(z)); s.service != "" && !s.addr.IsValid() {
 			s.short = true
 			return s
 		}
@@ -107,25 +118,24 @@ func (z zone) answer(buf []byte, q *query, s subject, service *catalog.Service) 
 		ipv4, ipv6 = service.IPv4, service.IPv6
 	}
 
-	rcode := uint16(rcodeNameError)
+	rcode := dnsmessage.RCodeNameError
 	if exists {
-		rcode = rcodeSuccess
+		rcode = dnsmessage.RCodeSuccess
 	}
-	r := newReply(buf, q, rcode)
-	r.flag(flagAuthoritative)
-	if q.qtype == typeA || q.qtype == typeANY {
+	r, qtype := newReply(buf, q, rcode, true), q.question.Type
+	if qtype == dnsmessage.TypeA || qtype == dnsmessage.TypeALL {
 		addAddresses(&r, ipv4)
 	}
-	if q.qtype == typeAAAA || q.qtype == typeANY {
+	if qtype == dnsmessage.TypeAAAA || qtype == dnsmessage.TypeALL {
 		addAddresses(&r, ipv6)
 	}
-	if q.qtype == typeSRV && service != nil && !s.addr.IsValid() {
+	if qtype == dnsmessage.TypeSRV && service != nil && !s.addr.IsValid() {
 		z.addEndpoints(&r, s, service.Endpoints)
 	}
-	if s.apex && q.qtype == typeSOA {
-		z.addSOA(&r, answers, q)
-	} else if answers.count(r.buf) == 0 && !s.short {
-		z.addSOA(&r, authorities, q)
+	if s.apex && qtype == dnsmessage.TypeSOA {
+		z.addSOA(&r, answers)
+	} else if !r.answered && !s.short {
+		z.addSOA(&r, authorities)
 	}
 	return r.finish()
 }
@@ -146,73 +156,55 @@ func rotation(n int) int {
 func addAddresses(r *reply, addrs []netip.Addr) {
 	first := rotation(len(addrs))
 	for i := range addrs {
-		if !addAddress(r, answers, headerSize, addrs[(first+i)%len(addrs)]) {
+		if !r.addAddress(answers, r.name, addrs[(first+i)%len(addrs)]) {
 			return
 		}
 	}
-}
-
-func addAddress(r *reply, s section, owner int, addr netip.Addr) bool {
-	raw := addr.As16()
-	if addr.Is4() {
-		return r.add(s, owner, typeA, raw[12:])
-	}
-	return r.add(s, owner, typeAAAA, raw[:])
 }
 
 // addEndpoints adds SRV records, and then as many of their addresses as fit.
 func (z zone) addEndpoints(r *reply, s subject, endpoints []catalog.Endpoint) {
-	type target struct {
-		offset int
-		addr   netip.Addr
-	}
-	targets := make([]target, 0, 16)
+	addrs := make([]netip.Addr, 0, 16)
 	first := rotation(len(endpoints))
 	for i := range endpoints {
 		e := endpoints[(first+i)%len(endpoints)]
-		// Equal priorities and weights. RFC 2782 forbids compressing the target.
-		data := append(make([]byte, 0, 6+maxName), 0, 1, 0, 1)
-		data, ok := z.appendTarget(binary.BigEndian.AppendUint16(data, e.Port), s, e)
+		target, ok := z.target(s, e)
 		if !ok {
 			continue
 		}
-		if !r.add(answers, headerSize, typeSRV, data) {
+		if !r.addSRV(dnsmessage.SRVResource{Priority: 1, Weight: 1, Port: e.Port, Target: target}) {
 			return
 		}
 		// Endpoints are sorted, so those of one address are together, except where the rotation cut them.
-		offset, n := len(r.buf)-len(data)+6, len(targets)
-		if e.Addr.IsValid() && offset <= maxPointer && (n == 0 || e.Addr != targets[n-1].addr && e.Addr != targets[0].addr) {
-			targets = append(targets, target{offset, e.Addr})
+		if n := len(addrs); e.Addr.IsValid() && (n == 0 || e.Addr != addrs[n-1] && e.Addr != addrs[0]) {
+			addrs = append(addrs, e.Addr)
 		}
 	}
-	for _, t := range targets {
-		if !addAddress(r, additionals, t.offset, t.addr) {
+	for _, addr := range addrs {
+		if target, _ := z.target(s, catalog.Endpoint{Addr: addr}); !r.addAddress(additionals, target, addr) {
 			return
 		}
 	}
 }
 
-// appendTarget appends the name of an endpoint's host, if that is a legal one.
-func (z zone) appendTarget(b []byte, s subject, e catalog.Endpoint) (_ []byte, ok bool) {
-	if !e.Addr.IsValid() {
-		host, ok := wireName(e.Host)
-		return append(b, host...), ok
+// target returns the name of an endpoint's host, if that is a legal one.
+func (z zone) target(s subject, e catalog.Endpoint) (_ dnsmessage.Name, ok bool) {
+	host := e.Host
+	if e.Addr.IsValid() {
+		host = hex.EncodeToString(e.Addr.AsSlice()) + "." + s.service + "." + s.namespace + "." + string(z)
 	}
-	start, raw, size := len(b), e.Addr.As16(), e.Addr.BitLen()/8
-	b = hex.AppendEncode(append(b, byte(2*size)), raw[len(raw)-size:])
-	b = append(append(b, byte(len(s.service))), s.service...)
-	b = append(append(b, byte(len(s.namespace))), s.namespace...)
-	b = append(b, z...)
-	return b, len(b)-start <= maxName
+	host, err := absolute(host)
+	if err != nil {
+		return dnsmessage.Name{}, false
+	}
+	name, err := dnsmessage.NewName(host)
+	return name, err == nil
 }
 
 // addSOA adds the record that tells caches how briefly to remember an absence.
-func (z zone) addSOA(r *reply, s section, q *query) {
-	apex := headerSize + len(q.name) - len(z)
-	data := binary.BigEndian.AppendUint16(make([]byte, 0, 24), pointer|uint16(apex)) // the server
-	data = binary.BigEndian.AppendUint16(data, pointer|uint16(apex))                 // its keeper
-	for _, field := range [...]uint32{1, 3600, 600, 86400, ttl} {                    // serial, refresh, retry, expiry, minimum
-		data = binary.BigEndian.AppendUint32(data, field)
-	}
-	r.add(s, apex, typeSOA, data)
+func (z zone) addSOA(r *reply, s section) {
+	// The zone is spelled as in the question, which ends with it.
+	var apex dnsmessage.Name
+	apex.Length = uint8(copy(apex.Data[:], r.name.Data[int(r.name.Length)-len(z):r.name.Length]))
+	r.addSOA(s, apex, dnsmessage.SOAResource{NS: apex, MBox: apex, Serial: 1, Refresh: 3600, Retry: 600, Expire: 86400, MinTTL: ttl})
 }
