@@ -34,10 +34,10 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: deps-build ## Build the static binary, bin/podns
-	go build -trimpath -tags $(TAGS) -ldflags '$(LDFLAGS)' -o bin/podns .
+	scripts/build bin/podns -trimpath -tags $(TAGS) -ldflags '$(LDFLAGS)'
 
 build-failpoints: deps-build
-	go build -trimpath -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)' -o bin/podns-failpoints .
+	scripts/build bin/podns-failpoints -trimpath -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)'
 
 # Only the upgrade test needs these, and it repeats the error if one cannot be built.
 build-releases:
@@ -45,7 +45,7 @@ build-releases:
 
 # With the flags of the packages' tests, whose compiled dependencies it reuses.
 build-race: deps-build
-	go build -race -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)' -o bin/podns-race .
+	scripts/build bin/podns-race -race -tags $(TAGS),failpoints -ldflags '$(LDFLAGS)'
 
 demo: need-root deps-demo build ## Show a pod at work on a throwaway Nomad (root)
 	@scripts/isolate scripts/demo

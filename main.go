@@ -1,7 +1,7 @@
 // Command podns is a Nomad task driver that runs a task group as a pod.
 //
-// The one binary has several roles, and this file only picks among them. Two more,
-// the pause and the stage, take over before Go starts: see package stage.
+// The one binary has several roles, and this file only picks among them. Those that run
+// for every pod are in a small executable inside it: see shim/podns-shim.
 package main
 
 import (
@@ -10,17 +10,10 @@ import (
 	"podns/cli"
 	"podns/cni/builtin"
 	"podns/driver"
-	"podns/shim"
-	"podns/shim/api"
-	"podns/shim/container"
 )
 
 func main() {
 	switch {
-	case os.Getenv("_LIBCONTAINER_INITTYPE") != "":
-		container.Init()
-	case os.Args[0] == api.Name:
-		shim.Main()
 	case os.Getenv("CNI_COMMAND") != "":
 		builtin.Main()
 	case driver.LaunchedByNomad():

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -20,8 +21,13 @@ func TestFirstHandleIsReadWhole(t *testing.T) {
 }
 
 func TestLaterHandleAsksForAnUpgrade(t *testing.T) {
-	_, err := decodeHandle(&proto.TaskHandle{Version: handleVersion + 1, DriverState: testenv.Fixture(t, "v1/handle.json")})
+	_, err := decodeHandle(&proto.TaskHandle{Version: 2, DriverState: testenv.Fixture(t, "v1/handle.json")})
 	if err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("got %v", err)
 	}
+}
+
+func TestHandleThatNeedsAnUnknownFeatureIsRefused(t *testing.T) {
+	_, err := decodeHandle(&proto.TaskHandle{Version: 2, DriverState: []byte(`{"needs": ["later"], "alloc_id": "a", "name": "web"}`)})
+	testenv.WantContains(t, fmt.Sprint(err), `needs "later"`)
 }

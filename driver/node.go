@@ -17,7 +17,9 @@ import (
 	"podns/cluster/catalog"
 	"podns/cluster/consul"
 	"podns/driver/config"
+	"podns/internal/embedded"
 	"podns/sandbox"
+	"podns/sandbox/store"
 )
 
 // node is what the one real plugin process of an agent holds.
@@ -52,21 +54,11 @@ func (d *driver) openNode() (*node, error) {
 	if n.images, err = openImages(dirs.Data, cfg.Images, n); err != nil {
 		return nil, err
 	}
-	catalog := dirs.CatalogPath()
 	n.pods, err = sandbox.Open(sandbox.Options{
-		Dirs: dirs, Executable: "/proc/self/exe", NetNSDir: "/var/run/netns",
-		CNI: cfg.CNI, Network: cfg.Network, CDIDirs: cfg.CDIDirs,
-		Domain: cfg.Domain, CatalogSocket: catalog,
-		Log: d.log,
-		Release: func(holder string) error {
-			go n.sweepDebug(dirs)
-			return n.images.release(holder)
-		},
-		Count: func(what sandbox.Occurrence) {
-			go n.sweepDebug(dirs)
-			n.metrics.count(what)
-		},
-		Event: func(podID string, task sandbox.TaskRecord, message string) {
+		Dirs: dirs, Shim: embedded.Shim, NetNSDir: "/var/run/netns",
+		CNI: cfg.CNI, Network: cfg.Network, CDIDirs: cfg.CDIDirs, Domain: cfg.Domain,
+		Log: d.log, Release: n.images.release, Count: n.metrics.count,
+		Event: func(podID string, task store.TaskRecord, message string) {
 			d.emit(podID, task.Name, task.ID, message)
 		},
 	})
@@ -74,13 +66,12 @@ func (d *driver) openNode() (*node, error) {
 		return nil, err
 	}
 
-	go n.sweepDebug(dirs)
 	go n.inspectConfig()
 
 	// These last as long as the process.
 	go n.images.collect()
 	go n.watchConsul(d.agent.pid)
-	go n.serveCatalog(catalog)
+	go n.serveCatalog(dirs.CatalogPath())
 	if cfg.MetricsAddr != "" {
 		go n.serveMetrics()
 	}
@@ -100,14 +91,6 @@ func (n *node) serveCatalog(socket string) {
 		err := catalog.Serve(context.Background(), n.nomad, socket, n.log)
 		n.log.Error("pods cannot find services", "error", err)
 		time.Sleep(pause)
-	}
-}
-
-// sweepDebug cleans up after any "podns debug" that was killed. It is called whenever
-// a task or a pod ends, so nothing of a debug task outlasts its pod.
-func (n *node) sweepDebug(dirs sandbox.Dirs) {
-	if err := dirs.SweepDebug(n.images.release); err != nil {
-		n.log.Warn("clean up after podns debug", "error", err)
 	}
 }
 
@@ -139,13 +122,17 @@ func CheckProcess() error {
 	if os.Geteuid() != 0 {
 		return errors.New("podns must run as root: start the Nomad client as root")
 	}
-	// Tasks execute this binary in their own root, where there is no loader for it.
+	// Tasks execute the shim's program, which is linked as this one is, in their own root.
+	// There is no loader for it there.
 	const interpreterBase = 7 // AT_BASE
 	auxv, _ := unix.Auxv()
 	for _, entry := range auxv {
 		if entry[0] == interpreterBase && entry[1] != 0 {
 			return errors.New("this podns binary is linked dynamically: build it with \"make build\"")
 		}
+	}
+	if err := embedded.Check(); err != nil {
+		return err
 	}
 	if err := unix.MountSetattr(-1, "", 0, &unix.MountAttr{}); errors.Is(err, unix.ENOSYS) {
 		return errors.New("podns needs Linux 5.12 or later: upgrade the kernel")
@@ -154,8 +141,8 @@ func CheckProcess() error {
 }
 
 // makeDirs returns the directories without symbolic links, which mounts do not follow.
-func makeDirs(dataDir string) (dirs sandbox.Dirs, err error) {
-	for path, resolved := range map[string]*string{dataDir: &dirs.Data, sandbox.DefaultRunDir: &dirs.Run} {
+func makeDirs(dataDir string) (dirs store.Dirs, err error) {
+	for path, resolved := range map[string]*string{dataDir: &dirs.Data, store.DefaultRunDir: &dirs.Run} {
 		if err = os.MkdirAll(path, 0o700); err == nil {
 			*resolved, err = filepath.EvalSymlinks(path)
 		}

@@ -19,18 +19,17 @@ import (
 	"podns/driver/translate"
 	"podns/internal/final"
 	"podns/internal/nofollow"
+	"podns/internal/state"
 	"podns/sandbox"
 )
 
-// handleVersion is the format of [taskState]. Adding a field does not change it.
-const handleVersion = 1
-
 // taskState is what Nomad keeps for us in a task's handle. It holds no secret.
 type taskState struct {
-	AllocID    string      `json:"alloc_id"`
-	Name       string      `json:"name"`
-	StopSignal unix.Signal `json:"stop_signal"`
-	CoreMHz    float64     `json:"core_mhz,omitempty"`
+	Needs      []state.Feature `json:"needs,omitempty"` // see [state.Header], whose version is the handle's
+	AllocID    string          `json:"alloc_id"`
+	Name       string          `json:"name"`
+	StopSignal unix.Signal     `json:"stop_signal"`
+	CoreMHz    float64         `json:"core_mhz,omitempty"`
 }
 
 // task is one that Nomad has started or recovered.
@@ -79,14 +78,14 @@ func (d *driver) start(ctx context.Context, nomad *proto.TaskConfig) (*proto.Sta
 	n.noteStart(nomad.GetId(), append(phases, started.Phases...))
 
 	t := &task{Task: reserved, state: taskState{AllocID: nomad.GetAllocId(), Name: nomad.GetName(), StopSignal: plan.StopSignal, CoreMHz: coreMHz(d.topology.Load(), nomad)}}
-	state, err := json.Marshal(t.state)
+	stored, err := json.Marshal(t.state)
 	if err != nil {
 		return nil, errors.Join(err, reserved.Destroy())
 	}
 	d.remember(nomad.GetId(), t)
 	return &proto.StartTaskResponse{
 		Handle: &proto.TaskHandle{
-			Version: handleVersion, State: proto.TaskState_TASK_STATE_RUNNING, DriverState: state,
+			Version: int32(state.Version(t.state.Needs)), State: proto.TaskState_TASK_STATE_RUNNING, DriverState: stored,
 			// Nomad stores this as it is, so the environment stays out of it.
 			Config: &proto.TaskConfig{Id: nomad.GetId(), Name: nomad.GetName(), AllocId: nomad.GetAllocId()},
 		},
@@ -112,7 +111,7 @@ func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan
 		emit(notice)
 	}
 	makeExecutable(plan.Program)
-	if started, err = t.Start(ctx, &plan.Task); err != nil {
+	if started, err = t.Start(ctx, plan.Task); err != nil {
 		return started, err
 	}
 	started.Phases = append(phases, started.Phases...)
@@ -153,7 +152,7 @@ func override(plan *translate.Plan, addrs []netip.Addr) *proto.NetworkOverride {
 // RecoverTask fails for a task that is gone, which makes Nomad start it afresh.
 func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (*emptypb.Empty, error) {
 	handle := req.GetHandle()
-	state, err := decodeHandle(handle)
+	stored, err := decodeHandle(handle)
 	if err != nil {
 		return nil, refuse(err)
 	}
@@ -161,23 +160,24 @@ func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (
 	if err != nil {
 		return nil, refuse(err)
 	}
-	found, err := n.pods.Recover(state.AllocID, state.Name, handle.GetConfig().GetId())
+	found, err := n.pods.Recover(stored.AllocID, stored.Name, handle.GetConfig().GetId())
 	if err != nil {
 		return nil, refuse(err)
 	}
-	state.CoreMHz = cmp.Or(coreMHz(d.topology.Load(), nil), state.CoreMHz) // the agent's settings may have changed
-	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: state})
+	stored.CoreMHz = cmp.Or(coreMHz(d.topology.Load(), nil), stored.CoreMHz) // the agent's settings may have changed
+	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: stored})
 	return &emptypb.Empty{}, nil
 }
 
-func decodeHandle(handle *proto.TaskHandle) (state taskState, err error) {
-	if handle.GetVersion() != handleVersion {
-		return state, fmt.Errorf("task handle has version %d, and this podns knows %d: upgrade it", handle.GetVersion(), handleVersion)
+func decodeHandle(handle *proto.TaskHandle) (stored taskState, err error) {
+	err = json.Unmarshal(handle.GetDriverState(), &stored) // a later format need not decode
+	if err := (state.Header{Version: int(handle.GetVersion()), Needs: stored.Needs}).Check(); err != nil {
+		return stored, fmt.Errorf("task handle: %w: upgrade podns", err)
 	}
-	if err := json.Unmarshal(handle.GetDriverState(), &state); err != nil {
-		return state, fmt.Errorf("decode task handle: %w", err)
+	if err != nil {
+		return stored, fmt.Errorf("decode task handle: %w", err)
 	}
-	return state, nil
+	return stored, nil
 }
 
 // remember also forgets tasks that Nomad never destroyed and no longer will.

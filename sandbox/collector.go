@@ -1,15 +1,18 @@
 package sandbox
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
 
-	"podns/netns"
+	"podns/sandbox/debug"
+	"podns/sandbox/store"
 )
 
 // collector removes pods that are over, since no call reliably says so. It polls
@@ -18,7 +21,6 @@ import (
 type collector struct {
 	m       *Manager
 	watcher *fsnotify.Watcher
-	done    chan struct{}
 
 	mu       sync.Mutex        // guards the maps
 	owners   map[string]string // pod ids, by the paths that they depend on
@@ -30,14 +32,14 @@ func newCollector(m *Manager) (*collector, error) {
 	if err != nil {
 		return nil, fmt.Errorf("watch for ended allocations: %w: raise fs.inotify.max_user_instances", err)
 	}
-	return &collector{m: m, watcher: watcher, done: make(chan struct{}), owners: map[string]string{}, retrying: map[string]*time.Timer{}}, nil
+	return &collector{m: m, watcher: watcher, owners: map[string]string{}, retrying: map[string]*time.Timer{}}, nil
 }
 
-func (c *collector) watch(r *Record) {
+func (c *collector) watch(r *store.Record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, path := range []string{r.AllocDir, r.GroupNetwork} {
-		if path == "" || missing(filepath.Dir(path)) {
+		if path == "" || store.Missing(filepath.Dir(path)) {
 			continue
 		}
 		c.owners[path] = r.ID
@@ -48,7 +50,6 @@ func (c *collector) watch(r *Record) {
 }
 
 func (c *collector) run() {
-	defer close(c.done)
 	defer c.watcher.Close()
 	c.sweep()
 	for {
@@ -69,9 +70,15 @@ func (c *collector) run() {
 }
 
 func (c *collector) sweep() {
-	ids, err := c.m.podIDs()
-	if err != nil {
+	ids, err := c.m.PodIDs()
+	debugTasks, debugErr := debug.List(c.m.Dirs)
+	if err := errors.Join(err, debugErr); err != nil {
 		c.m.Log.Error("list pods", "error", err)
+	}
+	for _, t := range debugTasks {
+		if !slices.Contains(ids, t.PodID()) {
+			ids = append(ids, t.PodID())
+		}
 	}
 	// Side by side, so that one stuck shim or plugin holds up no other pod.
 	const atOnce = 8
@@ -116,18 +123,19 @@ func (c *collector) collectLocked(p *pod, wait time.Duration) {
 			c.m.Count(PodCollected)
 		}
 	}
-	if err != nil {
+	debugged, debugErr := p.removeDebugTasks()
+	if err := errors.Join(err, debugErr); err != nil {
 		c.m.Log.Warn("clean up; will try again", "pod", p.id, "error", err)
 		c.retry(p.id, max(wait, time.Second))
 		return
 	}
 	if p.record == nil {
 		c.forget(p.id)
-	} else if path := p.record.GroupNetwork; path != "" && !missing(path) && wait < lastRetry {
-		// A namespace's file is made first and mounted on after, which raises no event.
-		if _, err := netns.Inode(path); err != nil {
-			c.retry(p.id, wait)
-		}
+	}
+	// No event tells when a debug task lets go of a pod that is gone, or when a namespace
+	// is mounted on its file.
+	if p.record == nil && debugged || p.record != nil && p.network().Pending() && wait < lastRetry {
+		c.retry(p.id, wait)
 	}
 }
 

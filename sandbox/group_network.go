@@ -3,17 +3,12 @@ package sandbox
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"slices"
-	"sync"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
-	"podns/cni"
-	"podns/internal/failpoint"
 	"podns/netns"
+	"podns/sandbox/network"
+	"podns/sandbox/spec"
+	"podns/sandbox/store"
 )
 
 // CreateNetwork makes a group's network namespace, unless it is there. allocDir may
@@ -37,7 +32,7 @@ func (m *Manager) CreateNetwork(id, hostname, allocDir string) (path string, cre
 	created = errors.Is(err, netns.ErrGone)
 	reason := p.over()
 	if p.record != nil && reason == "" && (created || p.record.GroupNetwork != path) {
-		reason = replacedReason
+		reason = network.Replaced
 	}
 	if reason != "" {
 		if err := p.removeForGood(reason); err != nil {
@@ -46,7 +41,8 @@ func (m *Manager) CreateNetwork(id, hostname, allocDir string) (path string, cre
 		_, err = netns.Inode(path)
 		created = errors.Is(err, netns.ErrGone)
 	}
-	if err := p.ownGroupNetwork(path, hostname, allocDir, created); err != nil {
+	wanted := spec.Pod{Identity: spec.Identity{ID: id, AllocDir: allocDir}, GroupNetwork: path, Hostname: hostname}
+	if err := p.lendNetwork(wanted, created); err != nil {
 		if p.record != nil && len(p.tasks) == 0 {
 			err = errors.Join(err, p.remove(""))
 		}
@@ -56,11 +52,12 @@ func (m *Manager) CreateNetwork(id, hostname, allocDir string) (path string, cre
 	return path, created, nil
 }
 
-func (p *pod) ownGroupNetwork(path, hostname, allocDir string, create bool) error {
-	if err := shareDir(filepath.Dir(path)); err != nil {
+// lendNetwork records the group's network as podns's, and makes it unless it is there.
+func (p *pod) lendNetwork(wanted spec.Pod, create bool) error {
+	if err := network.ShareDir(filepath.Dir(wanted.GroupNetwork)); err != nil {
 		return err
 	}
-	record := Record{Identity: Identity{ID: p.id, AllocDir: allocDir}, GroupNetwork: path, Hostname: hostname}
+	record := store.Record{Pod: wanted}
 	if p.record != nil {
 		record = *p.record
 	}
@@ -70,38 +67,10 @@ func (p *pod) ownGroupNetwork(path, hostname, allocDir string, create bool) erro
 			return err
 		}
 	}
-	if !create {
-		return p.pinNetwork()
+	if create {
+		return p.network().Lend()
 	}
-	if err := errors.Join(netns.Remove(path), netns.Create(p.net())); err != nil {
-		return err
-	}
-	failpoint.Hit("network.created")
-	if err := netns.Pin(p.net(), path); err != nil {
-		return err
-	}
-	failpoint.Hit("network.published")
-	return nil
-}
-
-var shareMu sync.Mutex // keeps shareDir from mounting twice
-
-// shareDir makes dir a shared mount, as "ip netns" does. If another program did so
-// after us, its bind mount would hide our pins and they could never be removed.
-func shareDir(dir string) error {
-	shareMu.Lock()
-	defer shareMu.Unlock()
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	err := unix.Mount("", dir, "", unix.MS_SHARED|unix.MS_REC, "")
-	if errors.Is(err, unix.EINVAL) {
-		err = errors.Join(unix.Mount(dir, dir, "", unix.MS_BIND|unix.MS_REC, ""), unix.Mount("", dir, "", unix.MS_SHARED|unix.MS_REC, ""))
-	}
-	if err != nil {
-		return fmt.Errorf("share %q: %w", dir, err)
-	}
-	return nil
+	return p.network().Pin()
 }
 
 // DestroyNetwork removes a pod along with its group's network, unless that is in
@@ -121,49 +90,28 @@ func (m *Manager) DestroyNetwork(id string) error {
 			m.Log.Warn("remove pod; will try again", "pod", id, "error", err)
 			m.collector.retry(id, firstRetry)
 		} else {
-			m.collector.forget(id)
+			m.collector.collectLocked(p, firstRetry)
 		}
 	}
 	// Still there if the record that said it was ours was lost.
 	return netns.Remove(filepath.Join(m.NetNSDir, id))
 }
 
-// networkInUse also goes by eth0, for the sake of other drivers' tasks: when an
-// allocation really ends, Nomad unplugs it first. Before any task has come, eth0 may be
-// what an interrupted ADD left.
 func (p *pod) networkInUse() bool {
 	for _, t := range p.tasks {
-		if t.claimed && t.checkRunning() == nil {
+		if status := t.status.get(); status != found && status < killing && !t.hasEnded() {
 			return true
 		}
 	}
-	return netns.Do(p.net(), checkCarrier) == nil && (p.wired() || inhabited(p.net()))
-}
-
-// inhabited reports whether any process is in the network namespace at path.
-func inhabited(path string) bool {
-	inode, err := netns.Inode(path)
-	pids, _ := list("/proc")
-	return err == nil && slices.ContainsFunc(pids, func(pid string) bool {
-		other, err := netns.Inode(filepath.Join("/proc", pid, "ns", "net"))
-		return err == nil && other == inode
-	})
-}
-
-func checkCarrier() error {
-	link, err := netlink.LinkByName(cni.Primary)
-	if err == nil && link.Attrs().RawFlags&unix.IFF_LOWER_UP == 0 {
-		return unix.ENOLINK
-	}
-	return err
+	return p.network().InUse()
 }
 
 // LocateAllocDirs tells pods that [Manager.CreateNetwork] made without an allocation
 // directory that theirs is in root, so that they can be collected.
 func (m *Manager) LocateAllocDirs(root string) error {
-	ids, errs := m.podIDs()
+	ids, errs := m.PodIDs()
 	for _, id := range ids {
-		if r, err := m.pod(id).readRecord(); err == nil && r.AllocDir == "" {
+		if r, err := m.Pod(id).Read(); err == nil && r.AllocDir == "" {
 			errs = errors.Join(errs, m.locateAllocDir(id, filepath.Join(root, id)))
 		}
 	}
@@ -177,7 +125,7 @@ func (m *Manager) locateAllocDir(id, dir string) error {
 	}
 	defer p.unlock()
 	defer m.collector.collectLocked(p, firstRetry)
-	if p.record == nil || p.record.AllocDir != "" || p.stale() != "" {
+	if p.record == nil || p.record.AllocDir != "" || p.files.Stale(p.record) != "" {
 		return nil
 	}
 	record := *p.record

@@ -1,46 +1,38 @@
-// Package sandbox owns the life of pods: their records, namespaces, networks,
-// shims and tasks. It knows nothing of Nomad.
-//
-// A [Manager] holds nothing that its death would lose. Whatever a pod acquires is
-// recorded first, every step can be repeated after a crash, and the record goes last.
 package sandbox
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"sync"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"golang.org/x/sys/unix"
 
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/internal/final"
-	"podns/sandbox/seccomp"
-	"podns/shim/api"
+	"podns/internal/state"
+	"podns/sandbox/assemble"
+	"podns/sandbox/network"
+	"podns/sandbox/shimctl"
+	"podns/sandbox/store"
 )
 
 // Options configure a [Manager].
 type Options struct {
-	Dirs
-	// Executable is the podns binary that shims are to run.
-	Executable string
+	store.Dirs
+	// Shim is the executable that shims are to run.
+	Shim []byte
 	// NetNSDir is where group network namespaces are pinned, by allocation id.
 	NetNSDir string
 	CNI      cni.Config
 	Network  builtin.Settings
 	CDIDirs  []string
-
-	Domain        string // of services
-	CatalogSocket string
+	Domain   string // of services
 
 	Log hclog.Logger
 	// Event hears what a task's owner should know. It must not block.
-	Event func(podID string, task TaskRecord, message string)
+	Event func(podID string, task store.TaskRecord, message string)
 	// Release frees what the caller keeps under [Task.Holder]. It may be called
 	// more than once, and for a task that held nothing.
 	Release func(holder string) error
@@ -60,101 +52,76 @@ const (
 // Manager runs the pods of one data directory.
 type Manager struct {
 	Options
-	network   *builtin.Network
-	filters   seccomp.Compiler
+	networks  *network.Node
+	assembler *assemble.Node
+	shims     *shimctl.Launcher
+	trash     *store.Trash
 	collector *collector
 	dns       dnsTally
-	discarded chan struct{} // tells that the trash has grown
-	chores    sync.WaitGroup
-	dataLock  *os.File
-	ctx       context.Context // ends with Close
-	cancel    context.CancelFunc
 
-	shimMu sync.Mutex // serialises installing the shims' binary
+	dataLock *state.Lock
+	chores   sync.WaitGroup
+	ctx      context.Context // ends with Close
+	cancel   context.CancelFunc
 
-	mu   sync.Mutex // guards pods; never held while a pod's own lock is awaited
+	mu   sync.Mutex // guards pods
 	pods map[string]*pod
 }
 
 // Open takes the data directory for this process, picks up the pods in it, and
 // collects them from then on.
 func Open(opts Options) (_ *Manager, err error) {
-	m := &Manager{Options: opts, network: builtin.New(opts.Network), pods: map[string]*pod{}, discarded: make(chan struct{}, 1)}
-	m.dns.seen = map[string]api.DNSStats{}
-	for _, dir := range []string{filepath.Join(m.Data, "pods"), m.trash(), filepath.Join(m.staging(), api.RootName)} {
-		if err := os.MkdirAll(dir, 0o700); err != nil {
-			return nil, fmt.Errorf("create state directory: %w", err)
-		}
+	m := &Manager{
+		Options:   opts,
+		networks:  &network.Node{Builtin: builtin.New(opts.Network), CNI: opts.CNI, Log: opts.Log, Failed: func() { opts.Count(CNIFailed) }},
+		assembler: &assemble.Node{Dirs: opts.Dirs, CDIDirs: opts.CDIDirs, Domain: opts.Domain},
+		trash:     opts.Trash(),
+		pods:      map[string]*pod{},
 	}
-	if m.dataLock, err = lockDir(m.Data); err != nil {
+	if m.dataLock, err = m.Dirs.Lock(); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			m.dataLock.Close()
+			m.dataLock.Unlock()
 		}
 	}()
-	if err := joinShimCgroup(noProcess); err != nil {
+	if m.shims, err = shimctl.NewLauncher(m.Shim, m.Bin(), m.Staging()); err != nil {
 		return nil, err
 	}
 	// Before any pod comes, or the CNI role would use the default subnet. A full /run
 	// must not keep running pods from being recovered, though.
-	if err := m.network.Publish(); err != nil {
+	if err := m.networks.Builtin.Publish(); err != nil {
 		m.Log.Error("cni/podns may not use the plugin's network settings", "error", err)
 	}
 	if m.collector, err = newCollector(m); err != nil {
 		return nil, err
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	go m.collector.run()
-	go m.network.Watch(m.ctx, func(message string) { m.Log.Warn(message) })
-	m.chores.Go(m.warmUp)
-	m.chores.Go(m.emptyTrash)
+	go m.networks.Builtin.Watch(m.ctx, func(message string) { m.Log.Warn(message) })
+	m.chores.Go(m.collector.run)
+	m.chores.Go(func() {
+		if err := errors.Join(m.shims.Install(), m.assembler.WarmUp()); err != nil {
+			m.Log.Warn("prepare for the first pod", "error", err)
+		}
+	})
+	m.chores.Go(func() {
+		m.trash.Empty(m.ctx, func(err error) { m.Log.Warn("delete what tasks wrote; will try again", "error", err) })
+	})
 	return m, nil
-}
-
-// warmUp does beforehand what the first start would otherwise wait for.
-func (m *Manager) warmUp() {
-	_, installErr := m.shimBinary()
-	_, filterErr := m.filters.Compile("", DefaultCapabilities())
-	if err := errors.Join(installErr, filterErr); err != nil {
-		m.Log.Warn("prepare for the first pod", "error", err)
-	}
 }
 
 // Close lets go of the data directory. Pods keep running.
 func (m *Manager) Close() {
 	m.cancel()
-	<-m.collector.done
 	m.chores.Wait()
-	m.dataLock.Close()
-}
-
-// lockDir waits a moment, since a driver that Nomad has just replaced may still be dying.
-func lockDir(dir string) (*os.File, error) {
-	file, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, fmt.Errorf("lock data_dir: %w", err)
-	}
-	for deadline := time.Now().Add(2 * time.Second); ; time.Sleep(20 * time.Millisecond) {
-		err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-		if err == nil {
-			return file, nil
-		}
-		if !errors.Is(err, unix.EWOULDBLOCK) || time.Now().After(deadline) {
-			break
-		}
-	}
-	file.Close()
-	if errors.Is(err, unix.EWOULDBLOCK) {
-		return nil, fmt.Errorf("data_dir %q is in use by another Nomad agent's podns: give each agent its own data_dir", dir)
-	}
-	return nil, fmt.Errorf("lock data_dir %q: %w", dir, err)
+	m.assembler.Close()
+	m.dataLock.Unlock()
 }
 
 // lock returns a pod's entry, locked and loaded. It has no record if there is no such pod.
 func (m *Manager) lock(id string) (*pod, error) {
-	if !isPlain(id) {
+	if !store.IsPlain(id) {
 		return nil, final.Errorf("%q is not an allocation id", id)
 	}
 	for {
@@ -186,10 +153,10 @@ func (m *Manager) Recover(podID, name, id string) (*Task, error) {
 		return nil, err
 	}
 	defer p.unlock()
-	t := p.tasks[key(name)]
-	if t == nil || t.id != id || t.unwanted {
+	t := p.tasks[store.Key(name)]
+	if t == nil || t.record.ID != id || t.status.unwanted() {
 		return nil, fmt.Errorf("task %q is gone", id)
 	}
-	t.claimed = true
+	t.status.move(found, started)
 	return t, nil
 }

@@ -2,16 +2,16 @@ package sandbox
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"sync"
 	"time"
 
+	"podns/cni"
 	"podns/internal/failpoint"
-	"podns/netns"
+	"podns/sandbox/network"
 	"podns/sandbox/shimctl"
+	"podns/sandbox/spec"
+	"podns/sandbox/store"
 )
 
 // pod is a manager's entry for an allocation.
@@ -26,17 +26,16 @@ import (
 // Removing is not stored: it begins by deleting the run directory's record, which
 // is itself proof that the pod is over.
 type pod struct {
-	m *Manager
-	podDirs
-	id   string
-	shim shimctl.Client
+	m     *Manager
+	id    string
+	files store.Pod
+	shim  shimctl.Client
 
-	// mu serialises all changes to the pod. It is not held while a task's image is
-	// pulled or its container starts, so the tasks of a pod start side by side.
+	// mu serialises all changes to the pod.
 	mu      sync.Mutex
 	loaded  bool
 	dropped bool // from the manager's map; whoever waited must look again
-	record  *Record
+	record  *store.Record
 	tasks   map[string]*Task // by key
 	// networkKept means that DestroyNetwork came under running tasks and was ignored.
 	networkKept bool
@@ -45,8 +44,8 @@ type pod struct {
 }
 
 func newPod(m *Manager, id string) *pod {
-	dirs := m.pod(id)
-	return &pod{m: m, podDirs: dirs, id: id, shim: shimctl.Client{Dir: dirs.run}, tasks: map[string]*Task{}, lost: map[string]string{}}
+	files := m.Pod(id)
+	return &pod{m: m, id: id, files: files, shim: shimctl.Client{Dir: files.Run}, tasks: map[string]*Task{}, lost: map[string]string{}}
 }
 
 func (p *pod) unlock() {
@@ -75,173 +74,64 @@ func (p *pod) lose(t *Task, reason string) {
 // lossMemory bounds the wait for a lost task's next start, which may never come.
 const lossMemory = time.Hour
 
-// load picks up what an earlier process left.
-func (p *pod) load() error {
-	if p.loaded || missing(p.data) {
-		p.loaded = true
-		return nil
-	}
-	record, err := p.readRecord()
-	if undecided(err) {
-		return err
-	} else if err != nil {
-		p.m.Log.Warn("removing pod", "pod", p.id, "reason", err)
-		record = &Record{Identity: Identity{ID: p.id}}
-	}
-	keys, err := p.taskKeys()
-	if err != nil {
-		return err
-	}
-	tasks, damage := map[string]*Task{}, map[string]error{}
-	for _, key := range keys {
-		t := newTask(p, key)
-		if t.record, damage[key] = p.readTaskRecord(key); undecided(damage[key]) {
-			return damage[key]
-		}
-		t.id, tasks[key] = t.record.ID, t
-	}
-	p.loaded, p.record, p.tasks = true, record, tasks
-	p.m.collector.watch(record)
-	if p.stale() == "" {
-		if err := p.mendRecord(record); err != nil {
-			p.m.Log.Warn("mend the pod's record", "pod", p.id, "error", err)
-		}
-	}
-	p.resumeTasks(damage)
-	return nil
-}
+// network is that of a pod with a record.
+func (p *pod) network() network.Network { return network.Of(p.files, p.record) }
 
-// resumeTasks watches the tasks that were started and removes the others. damage
-// says, by key, why a task's record could not be read.
-func (p *pod) resumeTasks(damage map[string]error) {
-	interrupted := false
-	for key, t := range p.tasks {
-		switch {
-		case p.stale() != "":
-			p.lose(t, p.stale())
-		case damage[key] != nil && !errors.Is(damage[key], fs.ErrNotExist):
-			p.lose(t, "the task's record was damaged")
-		case t.record.State != TaskStarted:
-			p.lose(t, "podns was interrupted while starting or removing the task")
-		default:
-			t.watch()
-			continue
-		}
-		t.unwanted, interrupted = true, true
-	}
-	if err := p.removeUnwanted(); err != nil {
-		p.m.Log.Warn("remove tasks; will try again", "pod", p.id, "error", err)
-		p.m.collector.retry(p.id, firstRetry)
-	} else if interrupted {
-		p.rehomeShim()
-	}
-}
-
-// rehomeShim finishes a spawn that left the shim in the agent's cgroup. The shim must
-// have answered a call, or the kernel would name its spawner instead.
-func (p *pod) rehomeShim() {
-	pid, err := p.shim.Pid()
-	if err == nil {
-		err = joinShimCgroup(pid)
-	}
-	if err != nil && !errors.Is(err, shimctl.ErrGone) {
-		p.m.Log.Warn("move the shim out of the agent's cgroup", "pod", p.id, "error", err)
-	}
-}
-
-// stale says why the record no longer describes a pod, or nothing.
-func (p *pod) stale() string {
-	switch {
-	case p.record.BootID == "":
-		return "the pod's record was damaged"
-	case rebootedSince(p.record.BootID):
-		return "the node has rebooted"
-	case missing(p.inRun(recordName)):
-		return "podns was interrupted while making or removing the pod"
-	}
-	return ""
-}
-
-// busy reports whether a task runs or is about to.
-func (p *pod) busy() bool {
+// publish forwards the ports of the tasks that are to stay.
+func (p *pod) publish() error {
+	var ports []cni.Port
 	for _, t := range p.tasks {
-		if t.checkRunning() == nil {
-			return true
+		if !t.status.unwanted() {
+			ports = append(ports, t.record.Ports...)
 		}
 	}
-	return false
+	return p.m.networks.Publish(p.network(), ports)
 }
 
-// over says why the pod is over, or nothing. It goes by proof alone: never by age,
-// idleness or an error.
+// over says why the pod is over, or nothing.
 func (p *pod) over() string {
-	r := p.record
-	switch {
-	case r == nil:
-		return ""
-	case p.stale() != "":
-		return p.stale()
-	case p.abandoned():
-		return "the allocation's directory is gone"
-	case r.GroupNetwork == "":
-		if len(p.tasks) == 0 {
-			return "its last task has ended"
-		}
+	if p.record == nil {
 		return ""
 	}
-	current, err := netns.Inode(r.GroupNetwork)
-	if errors.Is(err, netns.ErrGone) && !p.busy() {
-		return "the group's network namespace is gone"
+	busy := false
+	for _, t := range p.tasks {
+		busy = busy || !t.hasEnded()
 	}
-	if pinned, pinErr := netns.Inode(p.net()); err == nil && pinErr == nil && pinned != current {
-		return replacedReason
-	}
-	return ""
+	return p.network().Over(len(p.tasks), busy)
 }
 
-const replacedReason = "the group's network namespace was replaced, as Nomad does after a failed CNI CHECK, so the pod restarts in the new one"
-
-// settle makes the pod that spec describes, or checks spec against the one that is there.
-func (p *pod) settle(spec PodSpec, task string) error {
+// settle makes the pod that a task describes, or checks the description against the one that is there.
+func (p *pod) settle(wanted spec.Pod, task string) error {
 	reason := p.over()
-	if r := p.record; r != nil && spec.GroupNetwork != "" && spec.GroupNetwork != r.GroupNetwork {
-		reason = replacedReason
+	if r := p.record; r != nil && wanted.GroupNetwork != "" && wanted.GroupNetwork != r.GroupNetwork {
+		reason = network.Replaced
 	}
 	if reason != "" {
 		if err := p.removeForGood(reason); err != nil {
 			return err
 		}
 	}
-	if p.record != nil && p.record.Settings != nil {
-		return p.record.Settings.Agree(p.record.FirstTask, spec.Settings)
+	var record store.Record
+	if r := p.record; r != nil && r.Settings != nil {
+		return r.Settings.Agree(r.FirstTask, *wanted.Settings)
+	} else if r != nil {
+		record = *r
+		wanted.GroupNetwork, wanted.Hostname = r.GroupNetwork, cmp.Or(r.Hostname, wanted.Hostname)
 	}
-
-	record := Record{GroupNetwork: spec.GroupNetwork}
-	if p.record != nil {
-		record = *p.record
-	}
-	record.Identity, record.Settings, record.FirstTask = spec.Identity, &spec.Settings, task
-	record.Lookups, record.Ports = spec.Lookups, spec.Ports
-	record.Hostname = cmp.Or(record.Hostname, spec.Hostname)
+	record.Pod, record.FirstTask = wanted, task
 	return p.save(record)
 }
 
 // save stores the pod's record, and claims the pod if it is new.
-func (p *pod) save(record Record) error {
+func (p *pod) save(record store.Record) error {
 	if p.record == nil {
-		boot, err := bootID()
-		if err != nil {
+		if err := p.files.Claim(&record); err != nil {
 			return fmt.Errorf("record pod: %w", err)
 		}
-		record.Version, record.BootID, record.Created = recordVersion, boot, time.Now()
-		if err := os.MkdirAll(p.data, 0o700); err != nil { // removeForGood may have left it
-			return fmt.Errorf("record pod: %w", err)
-		}
-		// A record of no boot: should the rest fail, the pod is over and gets removed.
-		p.record = &Record{Identity: Identity{ID: p.id}}
+		p.record = p.files.Blank() // should the rest fail, the pod is over and gets removed
 		failpoint.Hit("pod.claimed")
 	}
-	if err := p.writeRecord(&record); err != nil {
+	if err := p.files.Write(&record); err != nil {
 		return fmt.Errorf("record pod: %w", err)
 	}
 	p.record = &record

@@ -3,31 +3,32 @@ package sandbox
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"podns/internal/failpoint"
-	"podns/netns"
+	"podns/sandbox/assemble"
+	"podns/sandbox/debug"
 )
+
+// errStillAttached means that all of a pod is gone but what the operator's plugins hold.
+var errStillAttached = errors.New("release networks")
 
 // remove ends the pod's tasks with reason, and releases all that the pod has. It
 // can be repeated from any point. If a network cannot be released, everything else
 // still is, and only the record stays for a retry.
 func (p *pod) remove(reason string) error {
 	for _, t := range p.tasks {
-		if !t.claimed && !p.abandoned() {
+		if t.status.get() == found && !p.record.Abandoned() {
 			p.lose(t, reason)
 		}
-		t.unwanted = true
+		t.status.condemn()
 	}
 	for _, t := range p.tasks {
-		if err := p.removeTask(t, reason); err != nil {
+		if err := t.remove(reason); err != nil {
 			return err
 		}
 	}
-	if err := os.Remove(p.inRun(recordName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := p.files.Revoke(); err != nil {
 		return err
 	}
 	failpoint.Hit("pod.removing")
@@ -36,29 +37,31 @@ func (p *pod) remove(reason string) error {
 	}
 	failpoint.Hit("pod.shim-ended")
 
-	detachErr := p.detach()
-	if err := errors.Join(p.disconnect(), p.unpinGroupNetwork(), p.removeRunDir()); err != nil {
+	net := p.network()
+	detachErr := p.m.networks.Detach(net)
+	err := errors.Join(p.m.networks.Disconnect(net), net.Unpin(), assemble.Unpin(p.files))
+	if err == nil {
+		err = os.RemoveAll(p.files.Run)
+	}
+	if err != nil {
 		return errors.Join(detachErr, err)
 	}
 	if detachErr != nil {
 		return fmt.Errorf("%w: %w", errStillAttached, detachErr)
 	}
 	failpoint.Hit("pod.unpinned")
-	if err := os.RemoveAll(p.data); err != nil {
+	if err := os.RemoveAll(p.files.Data); err != nil {
 		return err
 	}
 	p.record, p.networkKept = nil, false
 	return nil
 }
 
-// abandoned reports whether nobody will ask about the pod again.
-func (p *pod) abandoned() bool { return p.record.AllocDir != "" && missing(p.record.AllocDir) }
-
 // removeUnwanted removes the tasks that nobody else will.
 func (p *pod) removeUnwanted() (errs error) {
 	for _, t := range p.tasks {
-		if t.unwanted {
-			errs = errors.Join(errs, p.removeTask(t, ""))
+		if t.status.unwanted() {
+			errs = errors.Join(errs, t.remove(""))
 		}
 	}
 	return errs
@@ -77,46 +80,19 @@ func (p *pod) removeForGood(reason string) error {
 	return nil
 }
 
-// endsLease reports whether a lease of the built-in network under the pod's id goes
-// with the pod. Nomad's own does unless its namespace lives on: Nomad never repeats
-// a DEL that failed.
-func (p *pod) endsLease(ours bool) bool {
-	if p.record.GroupNetwork == "" {
-		return ours // which tells even if the record was damaged
+// removeDebugTasks removes those that their operators have abandoned, and reports
+// whether any other is left. The pod need not have a record.
+func (p *pod) removeDebugTasks() (inUse bool, errs error) {
+	tasks, errs := debug.List(p.m.Dirs)
+	for _, t := range tasks {
+		if t.PodID() != p.id {
+			continue
+		}
+		if err := t.Remove(p.m.Release, p.m.trash.Discard); errors.Is(err, debug.ErrInUse) {
+			inUse = true
+		} else {
+			errs = errors.Join(errs, err)
+		}
 	}
-	_, err := netns.Inode(p.record.GroupNetwork)
-	return errors.Is(err, netns.ErrGone) || p.abandoned() || p.holdsGroupNetwork()
-}
-
-// holdsGroupNetwork is false for a namespace that someone else has put in the place of ours.
-func (p *pod) holdsGroupNetwork() bool {
-	if !p.record.OwnsGroupNetwork {
-		return false
-	}
-	current, err := netns.Inode(p.record.GroupNetwork)
-	pinned, _ := netns.Inode(p.net())
-	return errors.Is(err, netns.ErrGone) || err == nil && current == pinned
-}
-
-func (p *pod) unpinGroupNetwork() error {
-	if !p.holdsGroupNetwork() {
-		return nil
-	}
-	defer failpoint.Hit("network.withdrawn")
-	return netns.Remove(p.record.GroupNetwork)
-}
-
-func (p *pod) removeRunDir() error {
-	var errs []error
-	for _, name := range []string{"net", "ipc", "uts", hostUTS} {
-		errs = append(errs, netns.Remove(p.inRun(name)))
-	}
-	shm := p.inRun("shm")
-	if err := unix.Unmount(shm, unix.MNT_DETACH); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
-		errs = append(errs, &fs.PathError{Op: "unmount", Path: shm, Err: err})
-	}
-	if err := errors.Join(errs...); err != nil {
-		return err
-	}
-	return os.RemoveAll(p.run)
+	return inUse, errs
 }

@@ -12,6 +12,7 @@ import (
 
 	"podns/internal/testenv"
 	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 // sleeper starts the task "main" of a pod. Unlike [bed.start], it leaves its removal to the test.
@@ -19,7 +20,7 @@ func (b *bed) sleeper(pod string) *sandbox.Task {
 	b.tb.Helper()
 	owner := *b
 	owner.tb = noCleanup{b.tb}
-	task, _, err := owner.start(pod, "main", func(*sandbox.PodSpec, *sandbox.TaskSpec) {})
+	task, _, err := owner.start(pod, "main", func(*spec.Pod, *spec.Task) {})
 	if err != nil {
 		b.tb.Fatal(err)
 	}
@@ -104,7 +105,7 @@ func TestWhatIsAcquiredAfterThePodWentIsReleased(t *testing.T) {
 			return nil
 		}
 	})
-	task, err := b.Reserve(sandbox.PodSpec{Identity: sandbox.Identity{ID: "pulling", AllocDir: b.allocDir}}, "main", "id")
+	task, err := b.Reserve(spec.Pod{Identity: spec.Identity{ID: "pulling", AllocDir: b.allocDir}, Settings: &spec.Settings{}}, "main", "id")
 	if err := errors.Join(err, os.Remove(b.allocDir)); err != nil {
 		t.Fatal(err)
 	}

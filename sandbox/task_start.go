@@ -6,22 +6,22 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"path/filepath"
-	"slices"
+	"strings"
 	"time"
 
 	"podns/cni"
 	"podns/internal/failpoint"
 	"podns/internal/final"
-	"podns/internal/state"
-	"podns/shim/api"
+	"podns/sandbox/network"
+	"podns/sandbox/spec"
+	"podns/sandbox/store"
 )
 
 // Reserve records a task, and its pod if it is the first, and ends any earlier
 // instance of it. From then on, the caller may acquire things under [Task.Holder].
 // The task must be destroyed, whether or not it is started.
-func (m *Manager) Reserve(spec PodSpec, name, id string) (_ *Task, err error) {
-	p, err := m.lock(spec.ID)
+func (m *Manager) Reserve(pod spec.Pod, name, id string) (_ *Task, err error) {
+	p, err := m.lock(pod.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -32,23 +32,23 @@ func (m *Manager) Reserve(spec PodSpec, name, id string) (_ *Task, err error) {
 		}
 	}()
 
-	t := newTask(p, key(name))
-	t.id, t.claimed, t.record = id, true, TaskRecord{Version: recordVersion, ID: id, Name: name, State: TaskStarting}
-	if earlier := p.tasks[t.key]; earlier != nil {
-		if earlier.checkRunning() == nil {
+	key := store.Key(name)
+	if earlier := p.tasks[key]; earlier != nil {
+		if !earlier.hasEnded() {
 			p.lose(earlier, "podns or Nomad was interrupted while starting the task, so the instance that had started was ended")
 		}
-		if err := p.removeTask(earlier, "the task was started again"); err != nil {
+		if err := earlier.remove("the task was started again"); err != nil {
 			return nil, err
 		}
 	}
-	if err := p.settle(spec, name); err != nil {
+	if err := p.settle(pod, name); err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(p.scratch(t.key), 0o700); err != nil {
+	if err := os.MkdirAll(p.files.Scratch(key), 0o700); err != nil {
 		return nil, fmt.Errorf("record task: %w", err)
 	}
-	p.tasks[t.key] = t
+	t := newTask(p, key, store.TaskRecord{ID: id, Name: name, State: store.TaskStarting})
+	p.tasks[key] = t
 	failpoint.Hit("task.reserved")
 	if reason, ok := p.lost[t.key]; ok {
 		delete(p.lost, t.key)
@@ -81,13 +81,14 @@ func (s *stopwatch) lap(name string) {
 }
 
 // Start runs a reserved task, first giving its pod whatever it is the first to need.
-func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
+// It completes task, which therefore serves one start.
+func (t *Task) Start(ctx context.Context, task *spec.Task) (Started, error) {
 	p, watch := t.pod, &stopwatch{last: time.Now()}
-	request, interfaces, err := t.prepare(ctx, spec, watch)
+	interfaces, err := t.prepare(ctx, task, watch)
 	if err != nil {
 		return Started{}, err
 	}
-	pid, err := p.shim.Start(ctx, t.key, request)
+	pid, err := p.shim.Start(ctx, t.key, &task.Task)
 	if err != nil {
 		return Started{}, err
 	}
@@ -96,128 +97,92 @@ func (t *Task) Start(ctx context.Context, spec *TaskSpec) (Started, error) {
 
 	p.mu.Lock()
 	defer p.unlock()
-	if p.tasks[t.key] != t {
+	if t.status.get() != starting {
 		return Started{}, errRemoved
 	}
-	t.record.State, t.record.Pid, t.record.Started = TaskStarted, pid, time.Now()
-	if err := state.WriteJSONForBoot(p.taskRecord(t.key), t.record); err != nil {
+	t.record.State, t.record.Pid, t.record.Started = store.TaskStarted, pid, time.Now()
+	if err := p.files.WriteTask(t.key, t.record); err != nil {
 		return Started{}, err
 	}
+	t.status.set(started)
 	t.watch()
 	failpoint.Hit("task.started")
-	return Started{Addrs: primaryAddrs(interfaces), Phases: watch.phases}, nil
+	return Started{Addrs: spec.PrimaryAddrs(interfaces), Phases: watch.phases}, nil
 }
 
 var errRemoved = errors.New("the pod was removed while the task was starting")
 
-func (t *Task) prepare(ctx context.Context, spec *TaskSpec, watch *stopwatch) (*api.Task, []cni.Interface, error) {
+// prepare does all of a start that needs the pod's lock, and returns the task's interfaces.
+func (t *Task) prepare(ctx context.Context, task *spec.Task, watch *stopwatch) ([]cni.Interface, error) {
 	p := t.pod
 	p.mu.Lock()
 	defer p.unlock()
-	if p.tasks[t.key] != t {
-		return nil, nil, errRemoved
+	if t.status.get() != starting {
+		return nil, errRemoved
 	}
-	if err := errors.Join(p.record.Settings.Admit(spec), t.recordSpec(spec)); err != nil {
-		return nil, nil, err
+	if err := errors.Join(p.record.Settings.Admit(task), t.recordSpec(task)); err != nil {
+		return nil, err
 	}
 	// The shim boots while the rest is done.
-	if err := p.ensureShim(); err != nil {
-		return nil, nil, err
+	if err := p.m.shims.Ensure(p.shim); err != nil {
+		return nil, err
 	}
 	watch.lap("shim")
-	interfaces, err := t.connect(ctx, spec)
+	interfaces, err := t.connect(ctx, task.Net)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	watch.lap("network")
-	request, err := p.describe(t.key, spec, interfaces)
-	watch.lap("namespaces")
-	return request, interfaces, err
+	defer watch.lap("namespaces")
+	return interfaces, p.m.assembler.Task(p.record, task, p.files.Scratch(t.key), interfaces)
 }
 
-func (t *Task) recordSpec(spec *TaskSpec) error {
-	p := t.pod
-	if p.record.GroupNetwork == "" && spec.Net == InPod {
-		if err := p.checkPorts(t, spec.Ports); err != nil {
-			return err
+func (t *Task) recordSpec(task *spec.Task) error {
+	if t.pod.network().Kind == network.Own {
+		for _, other := range t.pod.tasks {
+			if ports := spec.Clashes(task.Published(), other.record.Ports); other != t && len(ports) > 0 {
+				return final.Errorf("tasks %q and %q both publish port %d of the pod's network, which they share: give one another \"to\" port, or move it to its own group",
+					other.record.Name, t.record.Name, ports[0])
+			}
 		}
-		t.record.Ports = spec.Ports
+		t.record.Ports = task.Published()
 	}
-	t.record.Cgroup, t.record.Image, t.record.Labels = spec.Cgroup, spec.Image, spec.Labels
+	t.record.Cgroup, t.record.Image, t.record.Labels = task.OCI.Linux.CgroupsPath, task.Image, task.Labels
 	defer failpoint.Hit("task.recorded")
-	return state.WriteJSONForBoot(p.taskRecord(t.key), t.record)
+	return t.pod.files.WriteTask(t.key, t.record)
 }
 
 // connect returns the interfaces that the task will have.
-func (t *Task) connect(ctx context.Context, spec *TaskSpec) ([]cni.Interface, error) {
-	p := t.pod
+func (t *Task) connect(ctx context.Context, mode spec.Mode) ([]cni.Interface, error) {
+	p, net := t.pod, t.pod.network()
 	// A group's network is completed even for a task that leaves it: the pause and
 	// the upstreams live there, and other drivers' tasks may be in it.
-	if spec.Net != InPod && p.record.GroupNetwork == "" {
+	if mode != spec.InPod && net.Kind == network.Own {
 		return nil, nil
 	}
-	if err := p.wire(ctx); err != nil || spec.Net != InPod {
+	if err := p.m.networks.Wire(ctx, net); err != nil || mode != spec.InPod {
 		return nil, err
 	}
 	if len(t.record.Ports) > 0 {
-		if err := p.publish(nil); err != nil {
+		if err := p.publish(); err != nil {
 			return nil, err
 		}
 	}
-	interfaces, err := cni.Interfaces(p.net())
+	interfaces, err := net.Interfaces()
 	if err == nil && len(p.record.Settings.Networks) > 0 {
 		t.event(describeInterfaces(interfaces))
 	}
 	return interfaces, err
 }
 
-// describe turns a task's spec into the shim's terms.
-func (p *pod) describe(key string, spec *TaskSpec, interfaces []cni.Interface) (*api.Task, error) {
-	settings := p.record.Settings
-	pl, err := p.place(spec)
-	if err != nil {
-		return nil, err
-	}
-	task := &api.Task{
-		Container: api.Container{
-			OCI: ociSpec(spec, settings, pl), Root: spec.Root, User: spec.User, Cpuset: spec.Cpuset, Search: spec.Search,
-			Wall: settings.walls(spec),
-			Init: spec.Init && !settings.SharesPIDs(spec), // where the pause is the init
-		},
-		SharePID: settings.SharesPIDs(spec), Terminal: spec.Terminal, OpenStdin: spec.OpenStdin,
-		Stdout: spec.Stdout, Stderr: spec.Stderr,
-		Discovery: p.discoveryConfig(),
-	}
-	c := &task.Container
-	c.OCI.Process.Env = api.WithDefault(slices.Concat(spec.Env, addressEnv(interfaces)), "HOSTNAME", pl.hostname)
-	if image := c.Root.Image; image != nil {
-		image.Scratch = p.scratch(key)
-	}
-	if !spec.NoSeccomp {
-		if c.Filter, err = p.m.filters.Compile(spec.SeccompProfile, spec.Capabilities); err != nil {
-			return nil, final.Mark(err)
+func describeInterfaces(interfaces []cni.Interface) string {
+	var parts []string
+	for _, link := range interfaces {
+		words := []string{link.Name}
+		for _, prefix := range link.Addrs {
+			words = append(words, prefix.String())
 		}
+		parts = append(parts, strings.Join(words, " "))
 	}
-	if err := addDevices(c.OCI, spec, p.m.CDIDirs); err != nil {
-		return nil, err
-	}
-	// A device's hooks are programs of the host, so they need its mounts.
-	if c.OCI.Hooks == nil {
-		if c.Root.Template, err = template(p.m.staging()); err != nil {
-			return nil, err
-		}
-	}
-	return task, p.addEtc(task, spec, pl.hostname, primaryAddrs(interfaces))
-}
-
-func (p *pod) discoveryConfig() api.Discovery {
-	r := p.record
-	config := api.Discovery{
-		Namespace: r.Namespace, Lookups: r.Lookups, Domain: p.m.Domain, CatalogSocket: p.m.CatalogSocket,
-		Catalog: r.Settings.Catalog, AllocDir: filepath.Join(r.AllocDir, "alloc"),
-	}
-	if p.wired() {
-		config.NetNS, config.DNS, config.Upstreams = p.net(), r.Settings.DNS, r.Settings.Upstreams
-	}
-	return config
+	return "Pod addresses: " + strings.Join(parts, ", ")
 }

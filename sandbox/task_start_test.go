@@ -18,10 +18,13 @@ import (
 	"podns/internal/final"
 	"podns/internal/testenv"
 	"podns/sandbox"
+	"podns/sandbox/devices"
+	"podns/sandbox/spec"
+	"podns/sandbox/store"
 	"podns/shim/api"
 )
 
-// bed is a manager with no Nomad above it, whose shims run the built binary.
+// bed is a manager with no Nomad above it, whose shims are the built binary's.
 type bed struct {
 	*sandbox.Manager
 	tb       testing.TB
@@ -35,9 +38,9 @@ func newBed(tb testing.TB) *bed {
 		tb.Fatal(err)
 	}
 	m, err := sandbox.Open(sandbox.Options{
-		Dirs: sandbox.Dirs{Data: tb.TempDir(), Run: run}, Executable: os.Getenv("PODNS_BINARY"), NetNSDir: "/run/netns",
-		CatalogSocket: filepath.Join(run, "catalog.sock"), Log: hclog.NewNullLogger(),
-		Event: func(string, sandbox.TaskRecord, string) {}, Release: func(string) error { return nil }, Count: func(sandbox.Occurrence) {},
+		Dirs: store.Dirs{Data: tb.TempDir(), Run: run}, Shim: readShim(tb, "PODNS_BINARY"), NetNSDir: "/run/netns",
+		Log:   hclog.NewNullLogger(),
+		Event: func(string, store.TaskRecord, string) {}, Release: func(string) error { return nil }, Count: func(sandbox.Occurrence) {},
 	})
 	if err != nil {
 		tb.Fatal(err)
@@ -46,20 +49,24 @@ func newBed(tb testing.TB) *bed {
 	return &bed{Manager: m, tb: tb, allocDir: tb.TempDir()}
 }
 
+// readShim returns the executable that is inside the binary that variable names.
+func readShim(tb testing.TB, variable string) []byte {
+	shim, err := os.ReadFile(testenv.ShimOf(os.Getenv(variable)))
+	testenv.Must(tb, err)
+	return shim
+}
+
 // reserve prepares to run sleep as nobody, in a pod that shares everything but the network.
-func (b *bed) reserve(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskSpec)) (*sandbox.Task, *sandbox.TaskSpec, error) {
-	podSpec := sandbox.PodSpec{
-		Identity: sandbox.Identity{ID: pod, AllocDir: b.allocDir, Namespace: "default"}, Hostname: pod,
-		Settings: sandbox.Settings{Share: sandbox.Share{PID: true, IPC: true, UTS: true}, ShmSize: 1 << 20, DNS: true},
+func (b *bed) reserve(pod, name string, edit func(*spec.Pod, *spec.Task)) (*sandbox.Task, *spec.Task, error) {
+	podSpec := spec.Pod{
+		Identity: spec.Identity{ID: pod, AllocDir: b.allocDir, Namespace: "default"}, Hostname: pod,
+		Settings: &spec.Settings{Share: spec.Share{PID: true, IPC: true, UTS: true}, ShmSize: 1 << 20, DNS: true},
 	}
-	spec := &sandbox.TaskSpec{
-		Root:         api.Root{Host: &api.HostRoot{Paths: []string{"/bin", "/lib", "/lib64", "/usr"}}},
-		ReadonlyRoot: true,
-		Args:         []string{"sleep", "1000"}, Env: []string{"PATH=/bin"}, User: api.User{Name: "65534:65534"},
-		Security: sandbox.Security{Capabilities: sandbox.DefaultCapabilities(), NoNewPrivileges: true},
-		Cgroup:   "/bed/" + pod + "." + name, Net: sandbox.OnHost,
-	}
-	edit(&podSpec, spec)
+	s := spec.NewTask()
+	s.Root.Host, s.OCI.Root.Readonly = &api.HostRoot{Paths: []string{"/bin", "/lib", "/lib64", "/usr"}}, true
+	s.OCI.Process.Args, s.OCI.Process.Env, s.OCI.Process.NoNewPrivileges = []string{"sleep", "1000"}, []string{"PATH=/bin"}, true
+	s.User.Name, s.OCI.Linux.CgroupsPath, s.Net = "65534:65534", "/bed/"+pod+"."+name, spec.OnHost
+	edit(&podSpec, s)
 	task, err := b.Reserve(podSpec, name, pod+"/"+name)
 	if err != nil {
 		return nil, nil, err
@@ -69,15 +76,15 @@ func (b *bed) reserve(pod, name string, edit func(*sandbox.PodSpec, *sandbox.Tas
 			b.tb.Error(err)
 		}
 	})
-	return task, spec, nil
+	return task, s, nil
 }
 
-func (b *bed) start(pod, name string, edit func(*sandbox.PodSpec, *sandbox.TaskSpec)) (*sandbox.Task, sandbox.Started, error) {
-	task, spec, err := b.reserve(pod, name, edit)
+func (b *bed) start(pod, name string, edit func(*spec.Pod, *spec.Task)) (*sandbox.Task, sandbox.Started, error) {
+	task, s, err := b.reserve(pod, name, edit)
 	if err != nil {
 		return nil, sandbox.Started{}, err
 	}
-	started, err := task.Start(context.Background(), spec)
+	started, err := task.Start(context.Background(), s)
 	return task, started, err
 }
 
@@ -106,8 +113,8 @@ func TestDeviceOpensOnlyAsGranted(t *testing.T) {
 		t.Fatal(err)
 	}
 	for access, want := range map[string]string{"rw": "opened", "r": "Operation not permitted"} {
-		task, _, err := b.start("pod", access, func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-			spec.Devices = []sandbox.Device{{HostPath: node, Path: "/dev/given", Access: access}}
+		task, _, err := b.start("pod", access, func(_ *spec.Pod, s *spec.Task) {
+			s.Devices = []devices.Device{{HostPath: node, Path: "/dev/given", Access: access}}
 		})
 		if err != nil {
 			t.Fatal(err)
@@ -133,8 +140,8 @@ func TestCommandThatCannotRunIsExplainedAndFinal(t *testing.T) {
 		dir + "/crlf":     "its interpreter does not",
 		dir + "/bare":     "needs a #! line",
 	} {
-		_, _, err := b.start("pod", "task", func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-			spec.Args, spec.Root.Host.Paths = []string{command}, append(spec.Root.Host.Paths, dir)
+		_, _, err := b.start("pod", "task", func(_ *spec.Pod, s *spec.Task) {
+			s.OCI.Process.Args, s.Root.Host.Paths = []string{command}, append(s.Root.Host.Paths, dir)
 		})
 		if err == nil || !strings.Contains(err.Error(), want) || !final.Is(err) {
 			t.Errorf("%s: got %v, want a final error with %q", command, err, want)
@@ -144,7 +151,7 @@ func TestCommandThatCannotRunIsExplainedAndFinal(t *testing.T) {
 
 func TestInitPassesSignalsOnAndReportsTheCommandsEnd(t *testing.T) {
 	b := newBed(t)
-	task, _, err := b.start("pod", "task", func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) { spec.PID, spec.Init = sandbox.Private, true })
+	task, _, err := b.start("pod", "task", func(_ *spec.Pod, s *spec.Task) { s.PID, s.Init = spec.Private, true })
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -163,8 +170,8 @@ func TestInitPassesSignalsOnAndReportsTheCommandsEnd(t *testing.T) {
 func TestSessionIsFilteredOnceAndBorrowsNothing(t *testing.T) {
 	b := newBed(t)
 	for _, trace := range []bool{false, true} {
-		task, _, err := b.start(fmt.Sprint("trace-", trace), "task", func(pod *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-			pod.Settings.Trace, spec.NoNewPrivileges = trace, false
+		task, _, err := b.start(fmt.Sprint("trace-", trace), "task", func(pod *spec.Pod, s *spec.Task) {
+			pod.Settings.Trace, s.OCI.Process.NoNewPrivileges = trace, false
 		})
 		if err != nil {
 			t.Fatal(err)
@@ -196,8 +203,8 @@ func BenchmarkPod(b *testing.B) {
 		began := time.Now()
 		for j := range tasks {
 			starts.Go(func() (err error) {
-				tasks[j], first[j], err = bed.start(pod, fmt.Sprint(j), func(p *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-					p.GroupNetwork, p.Settings.Share.PID, spec.Net = network, false, sandbox.InPod
+				tasks[j], first[j], err = bed.start(pod, fmt.Sprint(j), func(p *spec.Pod, s *spec.Task) {
+					p.GroupNetwork, p.Settings.Share.PID, s.Net = network, false, spec.InPod
 				})
 				return err
 			})

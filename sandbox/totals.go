@@ -33,6 +33,9 @@ func (t *dnsTally) update(id string, client shimctl.Client) {
 	t.total.Answered += now.Answered - last.Answered
 	t.total.Forwarded += now.Forwarded - last.Forwarded
 	t.total.Failed += now.Failed - last.Failed
+	if t.seen == nil {
+		t.seen = map[string]api.DNSStats{}
+	}
 	t.seen[id] = now
 }
 
@@ -42,13 +45,13 @@ func (m *Manager) Totals() (totals Totals) {
 	// Throughout, or a call with an older list would forget a pod that another has counted.
 	m.dns.mu.Lock()
 	defer m.dns.mu.Unlock()
-	ids, _ := m.podIDs()
+	ids, _ := m.PodIDs()
 	live := map[string]bool{}
 	for _, id := range ids {
-		dirs := m.pod(id)
-		keys, _ := dirs.taskKeys()
+		files := m.Pod(id)
+		keys, _ := files.TaskKeys()
 		totals.Tasks += len(keys)
-		m.dns.update(id, shimctl.Client{Dir: dirs.run})
+		m.dns.update(id, shimctl.Client{Dir: files.Run})
 		live[id] = true
 	}
 	for id := range m.dns.seen {

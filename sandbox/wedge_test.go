@@ -18,6 +18,8 @@ import (
 	"podns/internal/failpoint"
 	"podns/internal/testenv"
 	"podns/sandbox"
+	"podns/sandbox/inspect"
+	"podns/sandbox/spec"
 )
 
 func (b *bed) waitEnded(task *sandbox.Task) sandbox.Exit {
@@ -34,7 +36,7 @@ func (b *bed) waitEnded(task *sandbox.Task) sandbox.Exit {
 
 func (b *bed) shimPid(pod string) int {
 	b.tb.Helper()
-	pods, err := b.Pods()
+	pods, err := inspect.Pods(b.Dirs)
 	for _, info := range pods {
 		if info.ID == pod {
 			return info.ShimPid
@@ -63,13 +65,13 @@ func (b *bed) waitChildren(pod string, want int) {
 }
 
 func TestExecsAsATaskExitsLeaveNoZombie(t *testing.T) {
-	for pod, mode := range map[string]sandbox.Mode{"private": sandbox.Private, "shared": sandbox.InPod} {
+	for pod, mode := range map[string]spec.Mode{"private": spec.Private, "shared": spec.InPod} {
 		t.Run(pod, func(t *testing.T) {
 			b := newBed(t)
 			b.sleeper(pod)
 			for round := range 12 {
-				task, _, err := b.start(pod, "brief", func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-					spec.PID, spec.Args = mode, []string{"sleep", fmt.Sprintf("0.%03d", 20+7*round)}
+				task, _, err := b.start(pod, "brief", func(_ *spec.Pod, s *spec.Task) {
+					s.PID, s.OCI.Process.Args = mode, []string{"sleep", fmt.Sprintf("0.%03d", 20+7*round)}
 				})
 				testenv.Must(t, err)
 				var execs sync.WaitGroup
@@ -110,13 +112,13 @@ func TestHookThatHangsEndsOnlyItsOwnTask(t *testing.T) {
 			b.reopen(func(opts *sandbox.Options) { opts.CDIDirs = []string{dir} })
 			sibling := b.sleeper("pod")
 
-			task, spec, err := b.reserve("pod", "hangs", func(_ *sandbox.PodSpec, spec *sandbox.TaskSpec) {
-				spec.Args, spec.CDIDevices = []string{"true"}, []string{"example.com/hangs=one"}
+			task, s, err := b.reserve("pod", "hangs", func(_ *spec.Pod, s *spec.Task) {
+				s.OCI.Process.Args, s.CDIDevices = []string{"true"}, []string{"example.com/hangs=one"}
 			})
 			testenv.Must(t, err)
 			started := make(chan error, 1)
 			go func() {
-				_, err := task.Start(t.Context(), spec)
+				_, err := task.Start(t.Context(), s)
 				started <- err
 			}()
 			testenv.Eventually(t, func() error { return unix.Access(began, unix.F_OK) })
@@ -149,19 +151,19 @@ func (expiring) Value(any) any { return nil }
 
 func TestStartThatCannotBeInterruptedFailsAlone(t *testing.T) {
 	b := newBed(t)
-	b.reopen(func(opts *sandbox.Options) { opts.Executable = os.Getenv("PODNS_FAILPOINTS_BINARY") })
+	b.reopen(func(opts *sandbox.Options) { opts.Shim = readShim(t, "PODNS_FAILPOINTS_BINARY") })
 	sibling := b.sleeper("pod")
 	// The shim blocks in opening this, as it would on a mount that does not answer.
 	step := filepath.Join(failpoint.SeenDir, "container.created")
 	testenv.Must(t, errors.Join(os.MkdirAll(failpoint.SeenDir, 0o700), unix.Mkfifo(step, 0o600)))
 	defer os.RemoveAll(failpoint.SeenDir)
 
-	task, spec, err := b.reserve("pod", "hangs", func(*sandbox.PodSpec, *sandbox.TaskSpec) {})
+	task, s, err := b.reserve("pod", "hangs", func(*spec.Pod, *spec.Task) {})
 	testenv.Must(t, err)
 	ctx, expire := context.WithCancel(t.Context())
 	started := make(chan error, 1)
 	go func() {
-		_, err := task.Start(expiring{ctx}, spec)
+		_, err := task.Start(expiring{ctx}, s)
 		started <- err
 	}()
 	testenv.Eventually(t, func() error { return unix.Access(filepath.Join(b.Run, "pods/pod/containers/hangs"), unix.F_OK) })
@@ -266,7 +268,7 @@ func TestEveryProcessHasTheLimitsOfTheFirstStart(t *testing.T) {
 	memlock.Cur /= 2
 	testenv.Must(t, unix.Prlimit(b.shimPid("pod"), unix.RLIMIT_MEMLOCK, &memlock, nil))
 
-	second, _, err := b.start("pod", "second", func(*sandbox.PodSpec, *sandbox.TaskSpec) {})
+	second, _, err := b.start("pod", "second", func(*spec.Pod, *spec.Task) {})
 	testenv.Must(t, err)
 	for name, got := range map[string]string{"a later task": limits(second), "a session": b.sh(first, "exec cat /proc/self/limits")} {
 		if got != want {
@@ -277,7 +279,7 @@ func TestEveryProcessHasTheLimitsOfTheFirstStart(t *testing.T) {
 
 func TestSessionMayLetGoOfItsTerminalAndComeBack(t *testing.T) {
 	b := newBed(t)
-	task, _, err := b.start("pod", "task", func(*sandbox.PodSpec, *sandbox.TaskSpec) {})
+	task, _, err := b.start("pod", "task", func(*spec.Pod, *spec.Task) {})
 	testenv.Must(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()

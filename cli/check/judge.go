@@ -6,13 +6,12 @@ import (
 	"strings"
 
 	"podns/cli/command"
-	"podns/cni"
 	"podns/driver"
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/driver/schema"
 	"podns/driver/translate"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 const (
@@ -121,7 +120,7 @@ func (p *pod) checkTask(s *subject, t *task) {
 		}
 		s.notef(command.Warn, "%s", notice)
 	}
-	s.checkCommand(&plan.Task)
+	s.checkCommand(plan.Task)
 	p.checkSiblings(s, plannedTask{t, plan})
 }
 
@@ -146,23 +145,17 @@ func (s *subject) noteErrors(err error) {
 func (p *pod) checkSiblings(s *subject, t plannedTask) {
 	if len(p.planned) > 0 {
 		first := p.planned[0]
-		s.noteErrors(first.Pod.Settings.Agree(first.Name, t.Pod.Settings))
+		s.noteErrors(first.Pod.Settings.Agree(first.Name, *t.Pod.Settings))
 	}
 	runsOnce := func(t plannedTask) bool { return t.Lifecycle != nil && !t.Lifecycle.Sidecar }
 	for _, other := range p.planned {
-		for _, port := range t.published() {
-			if !runsOnce(t) && !runsOnce(other) && slices.ContainsFunc(other.published(), func(taken cni.Port) bool { return taken.PodPort == port.PodPort }) {
-				s.notef(command.Fail, `task %q also publishes port %d, and a pod's tasks share one network: give one another "to" port, or move it to its own group`,
-					other.Name, port.PodPort)
-			}
+		if runsOnce(t) || runsOnce(other) {
+			continue
+		}
+		for _, port := range spec.Clashes(t.Task.Published(), other.Task.Published()) {
+			s.notef(command.Fail, `task %q also publishes port %d, and a pod's tasks share one network: give one another "to" port, or move it to its own group`,
+				other.Name, port)
 		}
 	}
 	p.planned = append(p.planned, t)
-}
-
-func (t plannedTask) published() []cni.Port {
-	if t.Task.Net != sandbox.InPod {
-		return nil
-	}
-	return t.Task.Ports
 }

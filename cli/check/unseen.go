@@ -12,7 +12,7 @@ import (
 	"podns/cli/command"
 	"podns/driver/config"
 	"podns/internal/paths"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 // This file checks what a job may say that never reaches a driver, or that a driver cannot tell is a mistake.
@@ -66,15 +66,15 @@ func (s *subject) explainWriteGrants(volumes, lacking []string) {
 }
 
 // checkCommand only warns, since an artifact or a template may put a program anywhere.
-func (s *subject) checkCommand(spec *sandbox.TaskSpec) {
-	if spec.Root.Host == nil || !path.IsAbs(spec.Args[0]) {
+func (s *subject) checkCommand(task *spec.Task) {
+	if task.Root.Host == nil || !path.IsAbs(task.OCI.Process.Args[0]) {
 		return
 	}
-	visible := slices.Clone(spec.Root.Host.Paths)
-	for _, m := range spec.Mounts {
+	visible := slices.Clone(task.Root.Host.Paths)
+	for _, m := range task.OCI.Mounts {
 		visible = append(visible, path.Join("/", m.Destination))
 	}
-	if program := path.Clean(spec.Args[0]); !paths.Covers(visible, program) {
+	if program := path.Clean(task.OCI.Process.Args[0]); !paths.Covers(visible, program) {
 		s.notef(command.Warn, "the task does not see the host's %s: add its directory to the plugin's host_root, or mount it", program)
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"podns/cluster/agent"
 	"podns/driver/config"
 	"podns/driver/schema"
-	"podns/sandbox"
+	"podns/sandbox/store"
 )
 
 // The exit codes, beside 0.
@@ -104,10 +104,10 @@ func (n *Node) Open(cmd *cobra.Command) (*config.Node, error) {
 }
 
 // Dirs names the node's directories as the driver does, without symbolic links.
-func Dirs(plugin *config.Node) sandbox.Dirs {
+func Dirs(plugin *config.Node) store.Dirs {
 	resolve := func(dir string) string {
 		resolved, _ := filepath.EvalSymlinks(dir) // one that is missing holds nothing
 		return cmp.Or(resolved, dir)
 	}
-	return sandbox.Dirs{Data: resolve(plugin.DataDir), Run: resolve(sandbox.DefaultRunDir)}
+	return store.Dirs{Data: resolve(plugin.DataDir), Run: resolve(store.DefaultRunDir)}
 }

@@ -8,7 +8,8 @@ import (
 	"podns/cli/command"
 	"podns/cli/images"
 	"podns/driver/config"
-	"podns/sandbox"
+	"podns/sandbox/debug"
+	"podns/sandbox/inspect"
 )
 
 // leftovers only warns: a pod that is being started or removed may look like one.
@@ -16,7 +17,7 @@ func (e *exam) leftovers() string {
 	const collects = "start Nomad, whose driver removes it; if it is running, its log tells why it cannot"
 	dirs := command.Dirs(e.plugin)
 	holders := e.imageHolders() // first, since a task is recorded before its hold
-	pods, err := dirs.Pods()
+	pods, err := inspect.Pods(dirs)
 	e.fail(err)
 	for _, pod := range pods {
 		for _, task := range pod.Tasks {
@@ -29,16 +30,22 @@ func (e *exam) leftovers() string {
 			e.notef(command.Warn, "pod %s of job %q is over (%s) but still there: %s", pod.ID, pod.Job, pod.Over, collects)
 		case pod.Damage != nil:
 			e.notef(command.Warn, `pod %s: %v: replace it with "nomad alloc stop %.8[1]s"`, pod.ID, pod.Damage)
-		case pod.ShimPid == 0 && slices.ContainsFunc(pod.Tasks, func(t sandbox.TaskInfo) bool { return len(t.Pids) > 0 }):
+		case pod.ShimPid == 0 && slices.ContainsFunc(pod.Tasks, func(t inspect.Task) bool { return len(t.Pids) > 0 }):
 			e.notef(command.Warn, "pod %s of job %q has lost its shim, so nobody reads its tasks' output: start Nomad, whose driver restarts them", pod.ID, pod.Job)
 		}
 	}
-	live, abandoned, err := dirs.DebugHolders()
+	debugTasks, err := debug.List(dirs)
 	e.fail(err)
-	if len(abandoned) > 0 {
-		e.notef(command.Warn, `files are left of %s whose command was killed: run "podns prune"`, command.Count(len(abandoned), "debug task"))
+	abandoned := 0
+	for _, task := range debugTasks {
+		holders = slices.DeleteFunc(holders, func(holder string) bool { return holder == task.Holder() })
+		if task.Abandoned() {
+			abandoned++
+		}
 	}
-	holders = slices.DeleteFunc(holders, func(holder string) bool { return slices.Contains(live, holder) || slices.Contains(abandoned, holder) })
+	if abandoned > 0 {
+		e.notef(command.Warn, `files are left of %s whose command was killed: run "podns prune"`, command.Count(abandoned, "debug task"))
+	}
 	if len(holders) > 0 {
 		e.notef(command.Warn, "images are held for tasks that are gone (%s): if this lasts, drain the node and delete %s",
 			strings.Join(holders, ", "), config.ImageDir(dirs.Data))

@@ -1,8 +1,10 @@
 package doctor
 
 import (
+	"bytes"
 	"fmt"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,7 +17,7 @@ import (
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/driver"
-	"podns/sandbox"
+	"podns/sandbox/inspect"
 )
 
 // nomadCNI checks what Nomad itself needs to wire a group's network.
@@ -29,7 +31,7 @@ func (e *exam) nomadCNI() string {
 	} else if e.newerThanAgent(conflist) {
 		e.notef(command.Warn, `%s is newer than the agent, which may not know of mode "cni/podns": restart Nomad`, conflist)
 	}
-	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !sameContent(plugin, filepath.Join(e.agent.PluginDir, driver.Name)) {
+	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !carries(filepath.Join(e.agent.PluginDir, driver.Name), plugin) {
 		e.notef(command.Warn, `%s is another build than the driver: run "podns install"`, plugin)
 	}
 
@@ -65,7 +67,7 @@ func (e *exam) chains() string {
 }
 
 // failingDELs tells what the operator's plugins still hold for a pod, or for its earlier life.
-func (e *exam) failingDELs(pod sandbox.PodInfo) {
+func (e *exam) failingDELs(pod inspect.Pod) {
 	retry := "podns tries again for a day"
 	if pod.Over == "" {
 		retry = "podns tries again when the pod ends"
@@ -87,4 +89,11 @@ func (e *exam) network() string {
 		}
 	}
 	return fmt.Sprintf("bridge %s, subnets %v", settings.Bridge, settings.Subnets)
+}
+
+// carries reports whether plugin is a copy of binary, or of the small executable inside it.
+func carries(binary, plugin string) bool {
+	whole, wholeErr := os.ReadFile(binary)
+	part, partErr := os.ReadFile(plugin)
+	return wholeErr == nil && partErr == nil && len(part) > 0 && bytes.Contains(whole, part)
 }

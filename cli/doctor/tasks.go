@@ -6,7 +6,8 @@ import (
 	"time"
 
 	"podns/cli/command"
-	"podns/sandbox"
+	"podns/sandbox/inspect"
+	"podns/sandbox/store"
 )
 
 // exitPatience is how long a task may take to finish exiting before it counts as stuck.
@@ -33,11 +34,11 @@ type exitingTask struct {
 	pid, shimPid   int
 }
 
-func exitingTasks(dirs sandbox.Dirs) (found []exitingTask) {
-	pods, _ := dirs.Pods() // the check for leftovers reports that
+func exitingTasks(dirs store.Dirs) (found []exitingTask) {
+	pods, _ := inspect.Pods(dirs) // the check for leftovers reports that
 	for _, pod := range pods {
 		for _, t := range pod.Tasks {
-			if t.Status == sandbox.Exiting {
+			if t.Status == inspect.Exiting {
 				found = append(found, exitingTask{t.Name, pod.ID, pod.Job, t.Pid, pod.ShimPid})
 			}
 		}

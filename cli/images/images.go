@@ -13,6 +13,8 @@ import (
 	"podns/cli/command"
 	"podns/driver/config"
 	"podns/image"
+	"podns/internal/rmtree"
+	"podns/sandbox/debug"
 )
 
 // Open returns the node's store, which any number of processes may use at once.
@@ -113,7 +115,7 @@ func Prune() *cobra.Command {
 	}
 	cmd.Flags().DurationVar(&idle, "unused-for", 0, "keep images that were used within this `DURATION`")
 	return storeCommand(cmd, func(out command.Output, plugin *config.Node, store *image.Store, _ []string) error {
-		sweepErr := command.Dirs(plugin).SweepDebug(store.Release)
+		sweepErr := removeAbandonedDebugTasks(plugin, store)
 		collected, err := store.Collect(idle)
 		collected.Images = withLists(collected.Images)
 		return errors.Join(sweepErr, err, command.Print(out, collected, func() {
@@ -140,3 +142,14 @@ func name(info image.Info) string {
 }
 
 func shortID(id string) string { return fmt.Sprintf("%.12s", strings.TrimPrefix(id, "sha256:")) }
+
+// removeAbandonedDebugTasks frees the images of those whose command was killed.
+func removeAbandonedDebugTasks(plugin *config.Node, store *image.Store) error {
+	tasks, errs := debug.List(command.Dirs(plugin))
+	for _, task := range tasks {
+		if err := task.Remove(store.Release, rmtree.Remove); !errors.Is(err, debug.ErrInUse) {
+			errs = errors.Join(errs, err)
+		}
+	}
+	return errs
+}

@@ -17,6 +17,7 @@ import (
 	"podns/cli/command"
 	"podns/cluster/agent"
 	"podns/internal/state"
+	"podns/sandbox/inspect"
 )
 
 // action is what happens to a file.
@@ -100,9 +101,9 @@ func Install() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "install",
 		Short: "Put this binary and its configuration where Nomad looks for them",
-		Long: `Copy this binary into the agent's plugin_dir and cni_path, and add a plugin block
-and the cni/podns network unless they exist. Run it again from a new binary to
-upgrade. Running pods are not disturbed, and a file that you edited is kept.`,
+		Long: `Copy this binary into the agent's plugin_dir and its CNI plugin into cni_path, and
+add a plugin block and the cni/podns network unless they exist. Run it again from a
+new binary to upgrade. Running pods are not disturbed, and a file that you edited is kept.`,
 		Example: "  podns install --dry-run\n  podns install && systemctl restart nomad\n  podns install --config /srv/nomad/client.d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -182,7 +183,7 @@ func (i *installer) checkNoPods(a *agent.Agent) error {
 	if err != nil {
 		return err
 	}
-	pods, err := command.Dirs(plugin).Pods()
+	pods, err := inspect.Pods(command.Dirs(plugin))
 	if len(pods) > 0 {
 		return fmt.Errorf(`this node still has %s, which nothing could stop afterwards: run "nomad node drain -self -enable" first`, command.Count(len(pods), "pod"))
 	}

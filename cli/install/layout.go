@@ -13,6 +13,7 @@ import (
 	"podns/cluster/agent"
 	"podns/cni/builtin"
 	"podns/driver"
+	"podns/internal/embedded"
 )
 
 const blockName = "podns.hcl"
@@ -49,9 +50,16 @@ func layout(a *agent.Agent) ([]file, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read this binary: %w", err)
 	}
+	whole := file{filepath.Join(a.PluginDir, driver.Name), binary, 0o755}
+	// Nomad runs the CNI plugin for every group, and the small executable starts sooner.
+	// A file that has other duties must stay whole.
+	plugin := file{cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), embedded.Shim, 0o755}
+	if embedded.Check() != nil || samePath(plugin.path, whole.path) || samePath(plugin.path, "/proc/self/exe") {
+		plugin.content = binary
+	}
 	files := []file{
-		{filepath.Join(a.PluginDir, driver.Name), binary, 0o755},
-		{cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), binary, 0o755},
+		whole,
+		plugin,
 		{cmp.Or(FindConflist(a), filepath.Join(a.CNIConfigDir, "podns.conflist")), []byte(builtin.Conflist + "\n"), 0o644},
 	}
 	// An operator's own block may stand beside the one that an earlier install wrote.
@@ -62,6 +70,16 @@ func layout(a *agent.Agent) ([]file, error) {
 		files = append(files, file{a.PluginFile, []byte(pluginBlock), 0o644})
 	}
 	return files, nil
+}
+
+// samePath reports whether two paths lead to one place, where nothing need be yet.
+func samePath(a, b string) bool {
+	resolve := func(path string) string {
+		dir, _ := filepath.EvalSymlinks(filepath.Dir(path))
+		file, _ := filepath.EvalSymlinks(path)
+		return cmp.Or(file, filepath.Join(cmp.Or(dir, filepath.Dir(path)), filepath.Base(path)))
+	}
+	return resolve(a) == resolve(b)
 }
 
 // canAddBlock reports whether the plugin block can have a new file of its own.

@@ -17,7 +17,9 @@ import (
 	"podns/cli/command"
 	"podns/cli/images"
 	"podns/image"
-	"podns/sandbox"
+	"podns/internal/rmtree"
+	"podns/sandbox/debug"
+	"podns/sandbox/inspect"
 	"podns/sandbox/shimctl"
 	"podns/shim/api"
 )
@@ -87,26 +89,28 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 	if err != nil {
 		return 0, err
 	}
+	if info.Settings == nil && info.Damage != nil {
+		return 0, info.Damage
+	}
 	store, err := images.Open(plugin)
 	if err != nil {
 		return 0, err
 	}
-	dirs := command.Dirs(plugin)
-	debug, err := sandbox.ReserveDebug(sandbox.Options{Dirs: dirs, Domain: plugin.Domain, CatalogSocket: dirs.CatalogPath(), Release: store.Release}, info.ID)
+	task, err := debug.Reserve(command.Dirs(plugin), &info.Record)
 	if err != nil {
 		return 0, err
 	}
-	defer func() { err = errors.Join(err, debug.Close()) }()
+	defer func() { err = errors.Join(err, task.Remove(store.Release, rmtree.Remove)) }()
 
-	spec := sandbox.DebugSpec{
-		Root: api.Root{Host: &api.HostRoot{Paths: plugin.HostRoot}}, Args: args, Task: d.target(info),
+	spec := debug.Spec{
+		Root: api.Root{Host: &api.HostRoot{Paths: plugin.HostRoot}}, Args: args, Task: d.target(info), Domain: plugin.Domain,
 		Terminal: command.IsTerminal(os.Stdin) && command.IsTerminal(os.Stdout),
 	}
 	if len(args) == 0 {
 		spec.Args = []string{"sh"}
 	}
 	if d.image != "" {
-		im, err := images.Acquire(cmd.Context(), store, debug.Holder(), image.Request{Ref: d.image})
+		im, err := images.Acquire(cmd.Context(), store, task.Holder(), image.Request{Ref: d.image})
 		if err != nil {
 			return 0, err
 		}
@@ -116,7 +120,7 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 	if name := os.Getenv("TERM"); spec.Terminal && name != "" {
 		spec.Env = api.WithDefault(spec.Env, "TERM", name)
 	}
-	session, err := debug.Run(cmd.Context(), spec)
+	session, err := task.Run(cmd.Context(), info.Record, spec)
 	if err != nil {
 		return 0, err
 	}
@@ -124,7 +128,7 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 }
 
 // target picks the task whose processes to see, where the pod has none in common.
-func (d *debugger) target(info sandbox.PodInfo) string {
+func (d *debugger) target(info inspect.Pod) string {
 	if d.task != "" || info.Settings == nil || info.Settings.Share.PID {
 		return d.task
 	}

@@ -15,7 +15,7 @@ import (
 
 	"podns/cli/command"
 	"podns/cni"
-	"podns/sandbox"
+	"podns/sandbox/inspect"
 )
 
 // details is a pod with all that is too long for a list.
@@ -58,7 +58,7 @@ func Inspect() *cobra.Command {
 	return cmd
 }
 
-func detail(info sandbox.PodInfo) details {
+func detail(info inspect.Pod) details {
 	d := details{pod: describe(info), AllocDir: info.AllocDir, ShimPid: info.ShimPid, Settings: map[string]string{}, CNI: command.List(info.Results)}
 	if info.Settings != nil {
 		d.Settings = info.Settings.Values()

@@ -15,7 +15,8 @@ import (
 	"podns/cli/command"
 	"podns/cni"
 	"podns/driver/config"
-	"podns/sandbox"
+	"podns/sandbox/inspect"
+	"podns/sandbox/spec"
 )
 
 // pod is what --json prints. Unlike the records behind it, it is a promise to scripts.
@@ -49,9 +50,9 @@ type task struct {
 	Processes []process         `json:"processes,omitempty"`
 }
 
-const running = string(sandbox.Running)
+const running = string(inspect.Running)
 
-func describe(info sandbox.PodInfo) pod {
+func describe(info inspect.Pod) pod {
 	p := pod{
 		ID: info.ID, Namespace: info.Namespace, Job: info.Job, Group: info.Group, Created: info.Created,
 		Network: "host", Interfaces: command.List(info.Interfaces), Ports: ports(info), Shares: []string{}, Tasks: []task{},
@@ -62,12 +63,12 @@ func describe(info sandbox.PodInfo) pod {
 			p.Network = "group"
 		}
 	}
-	if s := info.Settings; s != nil && s.Share != (sandbox.Share{}) {
+	if s := info.Settings; s != nil && s.Share != (spec.Share{}) {
 		p.Shares = append(p.Shares, strings.Split(s.Share.String(), ",")...)
 	}
 	for _, t := range info.Tasks {
 		described := task{Name: t.Name, State: string(t.Status), Image: t.Image, Labels: t.Labels, Started: t.Started}
-		if t.Status == sandbox.Running || t.Status == sandbox.Exiting {
+		if t.Status == inspect.Running || t.Status == inspect.Exiting {
 			described.Pid = t.Pid
 		}
 		p.Tasks = append(p.Tasks, described)
@@ -81,7 +82,7 @@ func describe(info sandbox.PodInfo) pod {
 }
 
 // ports lists each once: Nomad maps all of them for both TCP and UDP.
-func ports(info sandbox.PodInfo) []port {
+func ports(info inspect.Pod) []port {
 	var mapped []cni.Port
 	if info.GroupNetwork != "" || !info.OwnNetwork {
 		mapped = info.Ports
@@ -127,17 +128,17 @@ func (p pod) jobText() string {
 func shortID(id string) string { return fmt.Sprintf("%.8s", id) }
 
 // find returns the pod whose allocation id begins with prefix.
-func find(plugin *config.Node, prefix string) (sandbox.PodInfo, error) {
-	all, err := command.Dirs(plugin).Pods()
+func find(plugin *config.Node, prefix string) (inspect.Pod, error) {
+	all, err := inspect.Pods(command.Dirs(plugin))
 	if err != nil {
-		return sandbox.PodInfo{}, err
+		return inspect.Pod{}, err
 	}
-	all = slices.DeleteFunc(all, func(info sandbox.PodInfo) bool {
+	all = slices.DeleteFunc(all, func(info inspect.Pod) bool {
 		return prefix == "" || !strings.HasPrefix(info.ID, strings.ToLower(prefix))
 	})
 	switch len(all) {
 	case 0:
-		return sandbox.PodInfo{}, fmt.Errorf(`no allocation on this node begins with %q: "podns ps" lists the pods in %s`, prefix, plugin.DataDir)
+		return inspect.Pod{}, fmt.Errorf(`no allocation on this node begins with %q: "podns ps" lists the pods in %s`, prefix, plugin.DataDir)
 	case 1:
 		return all[0], nil
 	}
@@ -145,14 +146,14 @@ func find(plugin *config.Node, prefix string) (sandbox.PodInfo, error) {
 	for _, info := range all {
 		ids = append(ids, fmt.Sprintf("%s (%s)", info.ID, info.Job))
 	}
-	return sandbox.PodInfo{}, fmt.Errorf("several allocations begin with %q: give more of one:\n%s", prefix, strings.Join(ids, "\n"))
+	return inspect.Pod{}, fmt.Errorf("several allocations begin with %q: give more of one:\n%s", prefix, strings.Join(ids, "\n"))
 }
 
 // completeAlloc offers the node's allocations for the first argument.
 func completeAlloc(node *command.Node) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, args []string, prefix string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
 		if plugin, err := node.Open(cmd); err == nil && len(args) == 0 {
-			all, _ := command.Dirs(plugin).Pods()
+			all, _ := inspect.Pods(command.Dirs(plugin))
 			for _, info := range all {
 				if strings.HasPrefix(info.ID, prefix) {
 					ids = append(ids, cobra.CompletionWithDesc(info.ID, command.Line(info.Job+" "+info.Group)))

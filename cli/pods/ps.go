@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"podns/cli/command"
+	"podns/sandbox/inspect"
 )
 
 // PS is "podns ps".
@@ -27,7 +28,7 @@ func PS() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			infos, err := command.Dirs(plugin).Pods()
+			infos, err := inspect.Pods(command.Dirs(plugin))
 			if err != nil {
 				return err
 			}

@@ -10,7 +10,7 @@ import (
 
 	"podns/cni"
 	"podns/driver/schema"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 	"podns/shim/api"
 )
 
@@ -24,12 +24,12 @@ const (
 )
 
 // MetaKeys lists the group settings.
-func MetaKeys() []string { return slices.Sorted(maps.Keys(sandbox.Settings{}.Values())) }
+func MetaKeys() []string { return slices.Sorted(maps.Keys(spec.Settings{}.Values())) }
 
 // Settings reads a pod's settings from a task's environment, which is the only way
 // in which Nomad passes on meta. A job can put anything there.
-func (n *Node) Settings(env map[string]string) (sandbox.Settings, error) {
-	settings := sandbox.Settings{Share: n.Share, ShmSize: defaultShmSize, DNS: n.DNS}
+func (n *Node) Settings(env map[string]string) (spec.Settings, error) {
+	settings := spec.Settings{Share: n.Share, ShmSize: defaultShmSize, DNS: n.DNS}
 	// Each key comes as written and in upper case. Sorted, the written one wins.
 	meta := map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(env)) {
@@ -58,7 +58,7 @@ func (n *Node) Settings(env map[string]string) (sandbox.Settings, error) {
 	return settings, errors.Join(errs...)
 }
 
-func set(s *sandbox.Settings, key, value string) (err error) {
+func set(s *spec.Settings, key, value string) (err error) {
 	switch key {
 	case "podns_share":
 		s.Share, err = parseShare(value)
@@ -97,7 +97,7 @@ func parseCatalog(text string) ([]string, error) {
 }
 
 // parseNetworks names every interface, so that two spellings of one request are equal.
-func parseNetworks(text string) (networks []sandbox.Network, err error) {
+func parseNetworks(text string) (networks []spec.Network, err error) {
 	var wanted []cni.Network
 	all := words(strings.ToLower(text))
 	if len(all) > maxNetworks {
@@ -115,7 +115,7 @@ func parseNetworks(text string) (networks []sandbox.Network, err error) {
 	}
 	wanted, err = cni.NameInterfaces(wanted, nil)
 	for _, network := range wanted {
-		networks = append(networks, sandbox.Network(network))
+		networks = append(networks, spec.Network(network))
 	}
 	return networks, err
 }

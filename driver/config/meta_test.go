@@ -7,12 +7,12 @@ import (
 	"strings"
 	"testing"
 
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
-var defaults = &Node{Share: sandbox.Share{IPC: true, UTS: true}, DNS: true}
+var defaults = &Node{Share: spec.Share{IPC: true, UTS: true}, DNS: true}
 
-func parseMeta(key, value string) (sandbox.Settings, error) {
+func parseMeta(key, value string) (spec.Settings, error) {
 	return defaults.Settings(map[string]string{metaPrefix + key: value})
 }
 

@@ -17,7 +17,7 @@ import (
 	"podns/cni/builtin"
 	"podns/driver/policy"
 	"podns/image"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 	"podns/shim/api"
 )
 
@@ -99,7 +99,7 @@ func DefaultPlugin() Plugin {
 // Node is a plugin block that has been checked, in the terms of the packages it is for.
 type Node struct {
 	DataDir       string
-	Share         sandbox.Share
+	Share         spec.Share
 	CreateNetwork bool
 	HostRoot      []string
 	CDIDirs       []string

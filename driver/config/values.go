@@ -11,7 +11,7 @@ import (
 	"github.com/docker/go-units"
 	"golang.org/x/sys/unix"
 
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 // The longest names that the kernel and DNS take.
@@ -25,7 +25,7 @@ func words(text string) []string {
 	return strings.FieldsFunc(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 }
 
-func parseShare(text string) (share sandbox.Share, err error) {
+func parseShare(text string) (share spec.Share, err error) {
 	all := words(strings.ToLower(text))
 	for _, word := range all {
 		switch {
@@ -36,7 +36,7 @@ func parseShare(text string) (share sandbox.Share, err error) {
 		case word == "uts":
 			share.UTS = true
 		case word == "all":
-			share = sandbox.Share{PID: true, IPC: true, UTS: true}
+			share = spec.Share{PID: true, IPC: true, UTS: true}
 		case word == "net" || word == "network":
 			return share, errors.New("the network is shared by the group's network block, not here: name any of pid, ipc and uts, or all, or none")
 		case word != "none" || len(all) > 1:
@@ -104,7 +104,7 @@ func CheckSysctl(key, value string) error {
 		return fmt.Errorf("the value of %s must be one line", key)
 	case key == "kernel.hostname":
 		return errors.New("kernel.hostname is set with podns_hostname or hostname")
-	case sandbox.SysctlNamespace(key) == "":
+	case spec.SysctlNamespace(key) == "":
 		return fmt.Errorf("%s belongs to the whole node, not to a pod's namespaces: have the operator set it on the host", key)
 	}
 	return nil

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 func wantError(t *testing.T, input string, err error, parts ...string) {
@@ -113,7 +113,7 @@ func FuzzValues(f *testing.F) {
 		if CheckDomainName(text) == nil && (len(strings.Fields(text)) != 1 || strings.ContainsAny(text, "#\x00/")) {
 			t.Errorf("%q passes for a word of /etc/hosts", text)
 		}
-		if CheckSysctl(text, "1") == nil && (strings.Contains(text, "/") || sandbox.SysctlNamespace(text) == "") {
+		if CheckSysctl(text, "1") == nil && (strings.Contains(text, "/") || spec.SysctlNamespace(text) == "") {
 			t.Errorf("%q passes for a sysctl of a namespace", text)
 		}
 	})

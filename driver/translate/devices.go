@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"podns/driver/policy"
-	"podns/sandbox"
+	"podns/sandbox/devices"
 )
 
 func (t *translation) devices() {
@@ -21,10 +21,10 @@ func (t *translation) devices() {
 	for _, d := range t.keys.Devices {
 		device, err := newDevice(d.HostPath, d.ContainerPath, d.CgroupPermissions)
 		if err == nil {
-			err = sandbox.CheckDevicePath(device.HostPath)
+			err = devices.CheckPath(device.HostPath)
 		}
 		if t.check(fmt.Sprintf("devices %q", d.HostPath), err) {
-			device.Guard = &sandbox.DeviceGuard{Writable: policy.Writable(t.node.Grants)}
+			device.Guard = &devices.Guard{Writable: policy.Writable(t.node.Grants)}
 			t.Task.Devices = append(t.Task.Devices, device)
 			t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(device.HostPath, !strings.Contains(device.Access, "w")))
 		}
@@ -32,8 +32,8 @@ func (t *translation) devices() {
 	t.gpus()
 }
 
-func newDevice(hostPath, taskPath, access string) (device sandbox.Device, err error) {
-	device = sandbox.Device{Path: path.Join("/", cmp.Or(taskPath, hostPath)), Access: cmp.Or(access, "rwm")}
+func newDevice(hostPath, taskPath, access string) (device devices.Device, err error) {
+	device = devices.Device{Path: path.Join("/", cmp.Or(taskPath, hostPath)), Access: cmp.Or(access, "rwm")}
 	if !path.IsAbs(hostPath) {
 		return device, errors.New("host_path must be an absolute path")
 	}

@@ -44,7 +44,7 @@ func (t *translation) bind(source, target string, options ...string) {
 		options = append(options, api.ProtectOption+filepath.Base(logs))
 	}
 	options = slices.DeleteFunc(append(options, "rbind"), func(option string) bool { return option == "" })
-	t.Task.Mounts = append(t.Task.Mounts, specs.Mount{Type: "bind", Source: source, Destination: target, Options: options})
+	t.Task.OCI.Mounts = append(t.Task.OCI.Mounts, specs.Mount{Type: "bind", Source: source, Destination: target, Options: options})
 }
 
 // needPropagation notes that mounts which reach the host need a grant.
@@ -172,7 +172,7 @@ func (t *translation) mount(m config.Mount) error {
 func (p *Plan) unmounted(volumes []string) (kept []string) {
 	for _, volume := range volumes {
 		volume = path.Join("/", volume)
-		if volume != "/" && !slices.ContainsFunc(p.Task.Mounts, func(m specs.Mount) bool { return path.Join("/", m.Destination) == volume }) {
+		if volume != "/" && !slices.ContainsFunc(p.Task.OCI.Mounts, func(m specs.Mount) bool { return path.Join("/", m.Destination) == volume }) {
 			kept = append(kept, volume)
 		}
 	}
@@ -195,6 +195,6 @@ func (t *translation) tmpfs(m config.Mount) error {
 	if m.Readonly {
 		options = append(options, "ro")
 	}
-	t.Task.Mounts = append(t.Task.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: m.Target, Options: options})
+	t.Task.OCI.Mounts = append(t.Task.OCI.Mounts, specs.Mount{Type: "tmpfs", Source: "tmpfs", Destination: m.Target, Options: options})
 	return nil
 }

@@ -7,16 +7,16 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/driver/config"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 func (t *translation) namespaces() {
-	k, task, share := t.keys, &t.Task, t.Pod.Settings.Share
+	k, task, share := t.keys, t.Task, t.Pod.Settings.Share
 	task.PID = t.mode("pid_mode", "pid", k.PIDMode, share.PID)
 	switch k.IPCMode {
 	case "shareable":
 	case "none":
-		task.IPC, task.NoShm = sandbox.Private, true
+		task.IPC, task.NoShm = spec.Private, true
 	default:
 		task.IPC = t.mode("ipc_mode", "ipc", k.IPCMode, share.IPC)
 	}
@@ -27,48 +27,48 @@ func (t *translation) namespaces() {
 		t.failf("shm_size = %d: want a number of bytes", k.ShmSize)
 	}
 	if k.Hostname != "" && t.check("hostname", config.CheckHostname(k.Hostname, config.MaxHostname)) {
-		if task.UTS == sandbox.OnHost {
+		if task.UTS == spec.OnHost {
 			t.failf(`hostname cannot be set with uts_mode = "host": remove one of them`)
 		}
-		task.UTS, task.Hostname = sandbox.Private, k.Hostname
+		task.UTS, task.Hostname = spec.Private, k.Hostname
 	}
 }
 
-func (t *translation) mode(key, kind, value string, shared bool) sandbox.Mode {
+func (t *translation) mode(key, kind, value string, shared bool) spec.Mode {
 	switch {
 	case value == "":
 	case value == "private":
-		return sandbox.Private
+		return spec.Private
 	case value == "host":
 		t.needs.HostNamespaces = append(t.needs.HostNamespaces, kind)
-		return sandbox.OnHost
+		return spec.OnHost
 	case kind == "cgroup" || value != "pod" && !t.namesSibling(value):
 		t.failf(`%s = %q is not supported: use "private" or "host"; tasks of one group share namespaces through podns_share`, key, value)
 	case !shared:
 		t.failf("%s = %q asks for a namespace that the pod does not share: add %s to podns_share in the group's meta", key, value, kind)
 	}
-	return sandbox.InPod
+	return spec.InPod
 }
 
 func (t *translation) sysctls() {
 	onHost := map[specs.LinuxNamespaceType]bool{
-		specs.NetworkNamespace: t.Task.Net == sandbox.OnHost,
-		specs.IPCNamespace:     t.Task.IPC == sandbox.OnHost,
-		specs.UTSNamespace:     t.Task.UTS == sandbox.OnHost,
+		specs.NetworkNamespace: t.Task.Net == spec.OnHost,
+		specs.IPCNamespace:     t.Task.IPC == spec.OnHost,
+		specs.UTSNamespace:     t.Task.UTS == spec.OnHost,
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.keys.Sysctl)) {
 		if t.check("sysctl", config.CheckSysctl(key, t.keys.Sysctl[key])) {
 			t.needs.Sysctls = append(t.needs.Sysctls, key)
 		}
-		if kind := sandbox.SysctlNamespace(key); onHost[kind] {
+		if kind := spec.SysctlNamespace(key); onHost[kind] {
 			t.failf("sysctl %s would change the host, whose %s namespace this task is in: remove it, or give the task a namespace of its own", key, kind)
 		}
 	}
-	t.Task.Sysctl = t.keys.Sysctl
+	t.Task.OCI.Linux.Sysctl = t.keys.Sysctl
 
 	for _, key := range slices.Sorted(maps.Keys(t.Pod.Settings.Sysctl)) {
 		t.needs.Sysctls = append(t.needs.Sysctls, key)
-		if kind := sandbox.SysctlNamespace(key); kind == specs.NetworkNamespace && onHost[kind] && t.Pod.GroupNetwork == "" {
+		if kind := spec.SysctlNamespace(key); kind == specs.NetworkNamespace && onHost[kind] && t.Pod.GroupNetwork == "" {
 			t.failf("podns_sysctl %s would change the host, whose network this task is on: %s", key, ownNetworkRemedy)
 		}
 	}

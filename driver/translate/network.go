@@ -13,27 +13,27 @@ import (
 	"podns/driver/config"
 	"podns/driver/proto"
 	"podns/internal/resolvconf"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 func (t *translation) network() {
 	switch mode := t.keys.NetworkMode; {
 	case mode == "" || mode == "default":
 		if t.Pod.GroupNetwork == "" && !t.hasImage() {
-			t.Task.Net = sandbox.OnHost
+			t.Task.Net = spec.OnHost
 		}
 	case mode == "pod" || mode == "bridge" || t.namesSibling(mode):
 	case mode == "host":
-		t.Task.Net = sandbox.OnHost
+		t.Task.Net = spec.OnHost
 	case mode == "none":
-		t.Task.Net = sandbox.Private
+		t.Task.Net = spec.Private
 	default:
 		t.failf(`network_mode %q is not supported without Docker Engine: use "pod", "host" or "none"; for another network, name a CNI network in podns_networks`, mode)
 	}
 
 	// A group network is there for these even if this task leaves it.
 	settings := t.Pod.Settings
-	if t.Pod.GroupNetwork == "" && t.Task.Net == sandbox.OnHost && len(settings.Networks)+len(settings.Upstreams) > 0 {
+	if t.Pod.GroupNetwork == "" && t.Task.Net == spec.OnHost && len(settings.Networks)+len(settings.Upstreams) > 0 {
 		t.failf("podns_networks and podns_upstreams need a network of the pod's own: %s", ownNetworkRemedy)
 	}
 	t.AdvertiseIPv6 = t.keys.AdvertiseIPv6Address
@@ -107,7 +107,7 @@ func (t *translation) names() {
 			name, address = before, after
 		}
 		address = strings.Trim(address, " []")
-		if ip, err := netip.ParseAddr(address); (err != nil || ip.Zone() != "") && address != sandbox.HostGateway {
+		if ip, err := netip.ParseAddr(address); (err != nil || ip.Zone() != "") && address != spec.HostGateway {
 			t.failf("extra_hosts: %q is not name:address or name:host-gateway", entry)
 			continue
 		}
@@ -119,17 +119,17 @@ func (t *translation) names() {
 		for _, alias := range aliases {
 			t.check("extra_hosts", config.CheckDomainName(alias))
 		}
-		t.Task.ExtraHosts = append(t.Task.ExtraHosts, sandbox.Host{Name: strings.Join(aliases, " "), Address: address})
+		t.Task.ExtraHosts = append(t.Task.ExtraHosts, spec.Host{Name: strings.Join(aliases, " "), Address: address})
 	}
 
 	k := t.keys
 	if dns := t.nomad.GetDns(); len(dns.GetServers())+len(dns.GetSearches())+len(dns.GetOptions()) > 0 {
-		t.Task.DNS = resolvconf.Task{Servers: dns.GetServers(), Searches: dns.GetSearches(), Options: dns.GetOptions()}
+		t.Task.DNS = &resolvconf.Task{Servers: dns.GetServers(), Searches: dns.GetSearches(), Options: dns.GetOptions()}
 		if len(k.DNSServers)+len(k.DNSSearchDomains)+len(k.DNSOptions) > 0 {
 			t.noticef("dns_servers, dns_search_domains and dns_options have no effect, as under docker: the network's dns block applies")
 		}
 	} else {
-		t.Task.DNS = resolvconf.Task{Searches: k.DNSSearchDomains, Options: k.DNSOptions}
+		t.Task.DNS = &resolvconf.Task{Searches: k.DNSSearchDomains, Options: k.DNSOptions}
 		for _, server := range k.DNSServers {
 			if _, err := netip.ParseAddr(server); err != nil {
 				t.noticef("dns_servers: %q is not an IP address, and is skipped as under docker", server)

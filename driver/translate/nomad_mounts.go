@@ -68,7 +68,7 @@ func (t *translation) csiPlugin(mounts []*proto.Mount) (others []*proto.Mount) {
 	// A task that cannot mount loses nothing, and the mounts that its job asks for
 	// beneath these directories stay off the host.
 	propagation := "rslave"
-	if slices.Contains(t.Task.Capabilities, "CAP_SYS_ADMIN") {
+	if slices.Contains(t.Task.OCI.Process.Capabilities.Bounding, "CAP_SYS_ADMIN") {
 		propagation = "rshared"
 	}
 	csiDir := filepath.Dir(filepath.Dir(mounts[socket].GetHostPath()))

@@ -21,7 +21,7 @@ func TestCSIPluginGetsNoMoreThanItCanUse(t *testing.T) {
 		"privileged namespace": {config.Task{}, policy.Grant{Privileged: true}, []string{"/csi rshared", "/local/csi rshared", "/dev rbind"}},
 	} {
 		r := newRequest(t, tc.keys).grant(tc.grant)
-		own := len(r.plan(t).Task.Mounts)
+		own := len(r.plan(t).Task.OCI.Mounts)
 		csi := tempDir(t) + "/csi"
 		r.nomad.Mounts = []*proto.Mount{
 			{HostPath: csi + "/plugins/" + allocID, TaskPath: "/csi", PropagationMode: bidirectional},
@@ -29,7 +29,7 @@ func TestCSIPluginGetsNoMoreThanItCanUse(t *testing.T) {
 			{HostPath: "/dev", TaskPath: "/dev"},
 		}
 		var got []string
-		for _, m := range r.plan(t).Task.Mounts[own:] {
+		for _, m := range r.plan(t).Task.OCI.Mounts[own:] {
 			got = append(got, m.Destination+" "+m.Options[0])
 		}
 		equal(t, name, got, tc.want)

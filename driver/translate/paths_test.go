@@ -46,7 +46,7 @@ func TestWhatIsMountedIsWhatWasChecked(t *testing.T) {
 		if !filepath.IsAbs(tc.mounted) {
 			tc.mounted = filepath.Join(dir, tc.mounted)
 		}
-		mounts := r.plan(t).Task.Mounts
+		mounts := r.plan(t).Task.OCI.Mounts
 		equal(t, source, mounts[len(mounts)-1].Source, tc.mounted)
 	}
 }
@@ -57,6 +57,6 @@ func TestAllocationsDirectoryMayBeBehindALink(t *testing.T) {
 	dir := r.nomad.GetAllocDir()
 	testenv.Must(t, os.Symlink(dir, link))
 	r.nomad.AllocDir = link
-	mounts := r.plan(t).Task.Mounts
+	mounts := r.plan(t).Task.OCI.Mounts
 	equal(t, "source", mounts[len(mounts)-1].Source, dir+"/web/local")
 }

@@ -31,13 +31,13 @@ const (
 func (t *translation) root() {
 	k := t.keys
 	if !t.hasImage() {
-		t.Task.Root.Host, t.Task.ReadonlyRoot = &api.HostRoot{Paths: t.node.HostRoot}, true
+		t.Task.Root.Host, t.Task.OCI.Root.Readonly = &api.HostRoot{Paths: t.node.HostRoot}, true
 		if k.Load != "" || k.ForcePull || k.Auth != nil || k.AuthSoftFail || k.ImagePullTimeout != "" {
 			t.failf("load, force_pull, auth and image_pull_timeout need an image: set image, or remove them")
 		}
 		return
 	}
-	t.Task.Root.Image, t.Task.ReadonlyRoot = &api.ImageRoot{}, k.ReadonlyRootfs
+	t.Task.Root.Image, t.Task.OCI.Root.Readonly = &api.ImageRoot{}, k.ReadonlyRootfs
 	t.Pull = &Pull{Timeout: defaultPullTimeout, Request: image.Request{Ref: k.Image, Tenant: t.Pod.Namespace, ForcePull: k.ForcePull, AuthSoftFail: k.AuthSoftFail}}
 	var err error
 	if t.Task.Image, err = image.ParseRef(k.Image); err != nil {
@@ -59,7 +59,7 @@ func (t *translation) root() {
 func (t *translation) process() {
 	k := t.keys
 	t.Task.Init, t.Task.Terminal, t.Task.OpenStdin = k.Init, k.TTY, k.Interactive
-	if t.Task.WorkDir = k.WorkDir; k.WorkDir != "" && !path.IsAbs(k.WorkDir) {
+	if t.Task.OCI.Process.Cwd = k.WorkDir; k.WorkDir != "" && !path.IsAbs(k.WorkDir) {
 		t.failf("work_dir %q must be an absolute path inside the task, such as /local", k.WorkDir)
 	}
 	if strings.TrimSpace(k.Command) != k.Command {
@@ -71,13 +71,13 @@ func (t *translation) process() {
 	}
 
 	t.StopSignal = unix.SIGINT // as the exec driver's
-	t.Task.Args = t.argv(image.Config{})
-	if k.Command == "" && len(k.Entrypoint) == 0 || len(t.Task.Args) == 0 {
+	t.Task.OCI.Process.Args = t.argv(image.Config{})
+	if k.Command == "" && len(k.Entrypoint) == 0 || len(t.Task.OCI.Process.Args) == 0 {
 		t.failf("the task has nothing to run: set command, or image")
 		return
 	}
 	t.Task.Search = []string{"/local", "/"}
-	if command := t.Task.Args[0]; !path.IsAbs(command) {
+	if command := t.Task.OCI.Process.Args[0]; !path.IsAbs(command) {
 		t.Program = t.inTaskDir(path.Join("/local", command), path.Join("/", command))
 	} else {
 		t.Program = t.inTaskDir(path.Clean(command))
@@ -117,7 +117,7 @@ func (t *translation) hostUser() error {
 		t.Task.User.Groups = append(t.Task.User.Groups, strconv.Itoa(gid))
 	}
 	// These are as good as being root.
-	rootly := slices.ContainsFunc(t.Task.Ambient, func(c string) bool {
+	rootly := slices.ContainsFunc(t.Task.OCI.Process.Capabilities.Ambient, func(c string) bool {
 		return c == "CAP_SETUID" || c == "CAP_DAC_OVERRIDE" || c == "CAP_CHOWN" || c == "CAP_FOWNER"
 	})
 	t.needs.Root = found.Uid == 0 || rootly
@@ -159,13 +159,13 @@ func (p *Plan) finishEnv(image []string) {
 	}
 	maps.Copy(all, p.env)
 	for _, key := range slices.Sorted(maps.Keys(all)) {
-		p.Task.Env = append(p.Task.Env, key+"="+all[key])
+		p.Task.OCI.Process.Env = append(p.Task.OCI.Process.Env, key+"="+all[key])
 	}
 }
 
 // UseImage completes the plan of a task with an image.
 func (p *Plan) UseImage(im *image.Image) (err error) {
-	if p.Task.Args = p.argv(im.Config); len(p.Task.Args) == 0 {
+	if p.Task.OCI.Process.Args = p.argv(im.Config); len(p.Task.OCI.Process.Args) == 0 {
 		return fmt.Errorf("image %q names no command: set command or entrypoint", im.Ref)
 	}
 	if p.StopSignal, err = config.Signal(cmp.Or(im.Config.StopSignal, "SIGTERM")); err != nil {
@@ -173,7 +173,7 @@ func (p *Plan) UseImage(im *image.Image) (err error) {
 	}
 	root := p.Task.Root.Image
 	root.Layers, root.Volumes = im.Layers, p.unmounted(slices.Concat(root.Volumes, im.Config.Volumes))
-	p.Task.WorkDir = path.Join("/", cmp.Or(p.Task.WorkDir, im.Config.WorkingDir))
+	p.Task.OCI.Process.Cwd = path.Join("/", cmp.Or(p.Task.OCI.Process.Cwd, im.Config.WorkingDir))
 	p.Task.User.Name = cmp.Or(p.Task.User.Name, im.Config.User)
 	p.finishEnv(im.Config.Env)
 	return p.checkPID1(im)
@@ -181,11 +181,11 @@ func (p *Plan) UseImage(im *image.Image) (err error) {
 
 // checkPID1 speaks up for init systems, which fail obscurely unless they are PID 1.
 func (p *Plan) checkPID1(im *image.Image) error {
-	if !p.Pod.Settings.SharesPIDs(&p.Task) {
+	if !p.Pod.Settings.SharesPIDs(p.Task) {
 		return nil
 	}
 	const remedy = `must be PID 1, and this pod shares pids: set pid_mode = "private" in the task`
-	command := p.Task.Args[0]
+	command := p.Task.OCI.Process.Args[0]
 	hasS6 := slices.ContainsFunc(im.Layers, holdsS6)
 	switch base := path.Base(command); {
 	case base == "systemd" || command == "/sbin/init" || command == "/usr/sbin/init":
@@ -211,17 +211,17 @@ func holdsS6(layer string) bool {
 }
 
 func (t *translation) logs() {
-	spec := func(fifo, stream string) api.Log {
+	log := func(fifo, stream string) api.Log {
 		if fifo == "" || fifo == os.DevNull {
 			return api.Log{}
 		}
-		spec := api.Log{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
+		log := api.Log{Dir: filepath.Join(t.Pod.AllocDir, "alloc", "logs"), Prefix: t.nomad.GetName() + "." + stream + ".", Limits: t.node.LogLimits}
 		if t.node.BuiltinLogs {
-			spec.Standby = filepath.Base(fifo)
+			log.Standby = filepath.Base(fifo)
 		} else {
-			spec.FIFO = filepath.Base(fifo)
+			log.FIFO = filepath.Base(fifo)
 		}
-		return spec
+		return log
 	}
-	t.Task.Stdout, t.Task.Stderr = spec(t.nomad.GetStdoutPath(), "stdout"), spec(t.nomad.GetStderrPath(), "stderr")
+	t.Task.Stdout, t.Task.Stderr = log(t.nomad.GetStdoutPath(), "stdout"), log(t.nomad.GetStderrPath(), "stderr")
 }

@@ -38,7 +38,7 @@ func TestCommandLineFollowsDockerEngine(t *testing.T) {
 				wantError(t, err, "set command or entrypoint")
 			} else {
 				testenv.Must(t, err)
-				equal(t, "arguments", plan.Task.Args, tc.want)
+				equal(t, "arguments", plan.Task.OCI.Process.Args, tc.want)
 			}
 		})
 	}

@@ -11,10 +11,10 @@ import (
 	"strconv"
 	"strings"
 
-	"podns/internal/privilege"
-
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"podns/internal/privilege"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -25,9 +25,9 @@ func (t *translation) resources() {
 	t.memory()
 	k := t.keys
 	if k.PidsLimit > 0 {
-		t.Task.Resources.Pids = &specs.LinuxPids{Limit: &k.PidsLimit}
+		t.Task.OCI.Linux.Resources.Pids = &specs.LinuxPids{Limit: &k.PidsLimit}
 	}
-	if t.Task.OOMScoreAdj = int(k.OOMScoreAdj); k.OOMScoreAdj < -1000 || k.OOMScoreAdj > 1000 {
+	if *t.Task.OCI.Process.OOMScoreAdj = int(k.OOMScoreAdj); k.OOMScoreAdj < -1000 || k.OOMScoreAdj > 1000 {
 		t.failf("oom_score_adj = %d: want -1000 to 1000", k.OOMScoreAdj)
 	} else if k.OOMScoreAdj < 0 {
 		t.needs.Privileged = true
@@ -35,7 +35,7 @@ func (t *translation) resources() {
 	for _, name := range slices.Sorted(maps.Keys(k.Ulimit)) {
 		limit, err := parseUlimit(name, k.Ulimit[name])
 		if t.check(fmt.Sprintf("ulimit %s = %q", name, k.Ulimit[name]), err) {
-			t.Task.Rlimits = append(t.Task.Rlimits, limit)
+			t.Task.OCI.Process.Rlimits = append(t.Task.OCI.Process.Rlimits, limit)
 		}
 	}
 }
@@ -46,32 +46,32 @@ func (t *translation) cgroup(unified bool) {
 	linux := t.nomad.GetResources().GetLinuxResources()
 	name := t.nomad.GetAllocId() + "." + t.nomad.GetName()
 	given, inTree := strings.CutPrefix(filepath.Clean(linux.GetCpusetCgroup()), cgroupRoot)
-	t.Task.Resources.CPU = &specs.LinuxCPU{}
+	t.Task.OCI.Linux.Resources.CPU = &specs.LinuxCPU{}
 	if unified {
-		t.Task.Cgroup = "/nomad.slice/" + name + ".scope"
+		t.Task.OCI.Linux.CgroupsPath = "/nomad.slice/" + name + ".scope"
 		if inTree && strings.HasSuffix(given, ".scope") {
-			t.Task.Cgroup = given
+			t.Task.OCI.Linux.CgroupsPath = given
 		}
-		t.Task.Resources.CPU.Cpus = linux.GetCpusetCpus()
+		t.Task.OCI.Linux.Resources.CPU.Cpus = linux.GetCpusetCpus()
 		return
 	}
 
 	// Given is /cpuset/<parent>/share, or /cpuset/<parent>/reserve/<task>.
 	parent, ok := strings.CutPrefix(filepath.Dir(given), "/cpuset/")
 	if !inTree || !ok {
-		t.Task.Cgroup, t.Task.Resources.CPU.Cpus = "/nomad/"+name, linux.GetCpusetCpus()
+		t.Task.OCI.Linux.CgroupsPath, t.Task.OCI.Linux.Resources.CPU.Cpus = "/nomad/"+name, linux.GetCpusetCpus()
 		return
 	}
 	t.Task.Cpuset.Dir = cgroupRoot + given
 	if strings.Contains(filepath.Base(given), t.nomad.GetAllocId()) {
 		parent, t.Task.Cpuset.CPUs = filepath.Dir(parent), linux.GetCpusetCpus()
 	}
-	t.Task.Cgroup = filepath.Join("/", parent, name)
+	t.Task.OCI.Linux.CgroupsPath = filepath.Join("/", parent, name)
 }
 
 func (t *translation) cpu() {
 	const minShares, maxShares, minQuota = 2, 262144, 1000
-	linux, cpu := t.nomad.GetResources().GetLinuxResources(), t.Task.Resources.CPU
+	linux, cpu := t.nomad.GetResources().GetLinuxResources(), t.Task.OCI.Linux.Resources.CPU
 	cpu.Shares = new(uint64(min(max(linux.GetCpuShares(), minShares), maxShares)))
 	if !t.keys.CPUHardLimit {
 		return
@@ -92,7 +92,7 @@ func (t *translation) memory() {
 		t.failf("memory_hard_limit = %d must be at least the task's memory, %d MiB", asked, soft)
 	}
 	memory := &specs.LinuxMemory{}
-	t.Task.Resources.Memory = memory
+	t.Task.OCI.Linux.Resources.Memory = memory
 	// Up to Nomad 2.0.3, "no limit" arrives with the size of /secrets added to its -1.
 	if hard != 0 && hard < soft {
 		memory.Reservation = new(soft * mib)

@@ -8,6 +8,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/proto"
+	"podns/sandbox/spec"
 )
 
 func TestMemoryLimitAndReservation(t *testing.T) {
@@ -28,7 +29,7 @@ func TestMemoryLimitAndReservation(t *testing.T) {
 			}
 			return *bytes >> 20
 		}
-		memory := r.plan(t).Task.Resources.Memory
+		memory := r.plan(t).Task.OCI.Linux.Resources.Memory
 		equal(t, name, []int64{mib(memory.Limit), mib(memory.Reservation)}, []int64{tc.limit, tc.reservation})
 	}
 }
@@ -48,15 +49,15 @@ func TestCgroupIsWhereNomadExpectsIt(t *testing.T) {
 	} {
 		r := newRequest(t, config.Task{})
 		r.nomad.Resources = &proto.Resources{LinuxResources: &proto.LinuxResources{CpusetCgroup: tc.given}}
-		translation := &translation{Plan: &Plan{}, nomad: r.nomad}
+		translation := &translation{Plan: &Plan{Task: spec.NewTask()}, nomad: r.nomad}
 		translation.cgroup(tc.unified)
-		equal(t, tc.given, translation.Task.Cgroup, tc.want)
+		equal(t, tc.given, translation.Task.OCI.Linux.CgroupsPath, tc.want)
 	}
 }
 
 func TestUlimit(t *testing.T) {
 	plan := newRequest(t, config.Task{Ulimit: map[string]string{"memlock": "-1", "nofile": "10:-1", "nproc": "5"}}).plan(t)
-	equal(t, "limits", plan.Task.Rlimits, []specs.POSIXRlimit{
+	equal(t, "limits", plan.Task.OCI.Process.Rlimits, []specs.POSIXRlimit{
 		{Type: "RLIMIT_MEMLOCK", Soft: math.MaxUint64, Hard: math.MaxUint64},
 		{Type: "RLIMIT_NOFILE", Soft: 10, Hard: math.MaxUint64},
 		{Type: "RLIMIT_NPROC", Soft: 5, Hard: 5},

@@ -14,16 +14,16 @@ import (
 
 	"podns/driver/policy"
 	"podns/internal/privilege"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 func (t *translation) security() {
-	s := &t.Task.Security
-	s.NoNewPrivileges = !t.hasImage()
+	t.Task.OCI.Process.NoNewPrivileges = !t.hasImage()
 	t.capabilities()
 	if t.keys.Privileged {
 		t.needs.Privileged = true
-		s.Privileged, s.Unmasked, s.NoSeccomp = true, true, true
+		t.Task.Privileged, t.Task.NoSeccomp = true, true
+		t.Task.Unmask()
 	}
 	for _, option := range t.keys.SecurityOpt {
 		t.check(fmt.Sprintf("security_opt %.80q", option), t.securityOption(option))
@@ -43,9 +43,9 @@ func (t *translation) capabilities() {
 		return slices.Compact(slices.Sorted(slices.Values(caps)))
 	}
 	dropped, added := parse("cap_drop", t.keys.CapDrop), parse("cap_add", t.keys.CapAdd)
-	caps := slices.DeleteFunc(sandbox.DefaultCapabilities(), func(c string) bool { return slices.Contains(dropped, c) })
+	caps := slices.DeleteFunc(spec.DefaultCapabilities(), func(c string) bool { return slices.Contains(dropped, c) })
 	for _, c := range added {
-		if !slices.Contains(sandbox.DefaultCapabilities(), c) && !t.keys.Privileged {
+		if !slices.Contains(spec.DefaultCapabilities(), c) && !t.keys.Privileged {
 			t.needs.Caps = append(t.needs.Caps, policy.ShortCapability(c))
 		}
 		if !slices.Contains(held, c) {
@@ -55,10 +55,10 @@ func (t *translation) capabilities() {
 	if t.keys.Privileged {
 		caps = held
 	}
-	t.Task.Capabilities = slices.Compact(slices.Sorted(slices.Values(slices.Concat(caps, added))))
+	t.Task.OCI.Process.Capabilities.Bounding = slices.Compact(slices.Sorted(slices.Values(slices.Concat(caps, added))))
 	// As under exec, what is asked for works for any user. Under docker, only for root.
 	if !t.hasImage() {
-		t.Task.Ambient = added
+		t.Task.OCI.Process.Capabilities.Ambient = added
 	}
 }
 
@@ -67,33 +67,33 @@ func (t *translation) securityOption(option string) (err error) {
 	if i := strings.IndexAny(option, "=:"); i >= 0 {
 		key, value = option[:i], option[i+1:]
 	}
-	s := &t.Task.Security
+	task, process := t.Task, t.Task.OCI.Process
 	switch {
 	case key == "no-new-privileges":
 		on, err := strconv.ParseBool(cmp.Or(value, "true"))
 		if err != nil {
 			return errors.New("want true or false")
 		}
-		if !on && s.NoNewPrivileges {
+		if !on && process.NoNewPrivileges {
 			return errors.New("it is always set without an image: remove the option, or use an image")
 		}
-		s.NoNewPrivileges = on
+		process.NoNewPrivileges = on
 		return nil
 	case key == "seccomp" && value == "builtin":
-		s.NoSeccomp = false
+		task.NoSeccomp = false
 		return nil
 	case key == "seccomp" && value == "unconfined":
-		s.NoSeccomp = true
+		task.NoSeccomp = true
 	case key == "seccomp" && value != "":
-		s.NoSeccomp = false
+		task.NoSeccomp = false
 		// Not read for a job that will be refused: the error could tell of the file.
 		if policy.For(t.node.Grants, t.Pod.Namespace).Privileged {
-			s.SeccompProfile, err = readProfile(value)
+			task.SeccompProfile, err = readProfile(value)
 		}
 	case key == "systempaths" && value == "unconfined":
-		s.Unmasked = true
+		task.Unmask()
 	case key == "apparmor" && value != "" && value != "unconfined":
-		s.AppArmorProfile = value
+		process.ApparmorProfile = value
 		if enabled, _ := os.ReadFile("/sys/module/apparmor/parameters/enabled"); !strings.HasPrefix(string(enabled), "Y") {
 			err = errors.New("AppArmor is not enabled on this node: remove the option, or constrain the job to nodes that have it")
 		}

@@ -20,13 +20,13 @@ import (
 	"podns/driver/proto"
 	"podns/image"
 	"podns/internal/resolvconf"
-	"podns/sandbox"
+	"podns/sandbox/spec"
 )
 
 // Plan is how a task is to be run. With a Pull, it is complete only after [Plan.UseImage].
 type Plan struct {
-	Pod  sandbox.PodSpec
-	Task sandbox.TaskSpec
+	Pod  spec.Pod
+	Task *spec.Task
 	Pull *Pull
 
 	StopSignal unix.Signal
@@ -65,7 +65,7 @@ func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan,
 	if err := errors.Join(config.CheckTaskName(nomad.GetName()), checkLimits(nomad, keys)); err != nil {
 		return nil, err
 	}
-	t := &translation{node: node, nomad: nomad, Plan: &Plan{keys: keys, env: map[string]string{}}}
+	t := &translation{node: node, nomad: nomad, Plan: &Plan{Task: spec.NewTask(), keys: keys, env: map[string]string{}}}
 	maps.Copy(t.env, nomad.GetEnv())
 	for _, step := range []func(){
 		t.pod, t.engineKeys, t.root, t.network, t.namespaces, t.sysctls, t.names,
@@ -74,7 +74,7 @@ func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan,
 		step()
 	}
 	if len(t.errs) == 0 {
-		t.errs = append(t.errs, t.Pod.Settings.Admit(&t.Task))
+		t.errs = append(t.errs, t.Pod.Settings.Admit(t.Task))
 	}
 	if err := errors.Join(append(t.errs, policy.Check(node.Grants, t.Pod.Namespace, t.needs))...); err != nil {
 		return nil, err
@@ -111,14 +111,14 @@ func (t *translation) pod() {
 	t.check("the allocation's directory", err)
 	group := t.nomad.GetNetworkIsolationSpec()
 	namespace := cmp.Or(t.nomad.GetNamespace(), "default")
-	t.Pod = sandbox.PodSpec{
-		Identity: sandbox.Identity{
+	t.Pod = spec.Pod{
+		Identity: spec.Identity{
 			ID: t.nomad.GetAllocId(), AllocDir: allocDir, Namespace: namespace,
 			Job: cmp.Or(t.nomad.GetJobId(), t.nomad.GetJobName()), Group: t.nomad.GetTaskGroupName(),
 		},
 		GroupNetwork: group.GetPath(),
 		Hostname:     defaultHostname(t.nomad.GetTaskGroupName(), t.nomad.GetAllocId()),
-		Settings:     settings,
+		Settings:     &settings,
 		Lookups:      policy.For(t.node.Grants, namespace).Lookups,
 	}
 	// This is how network.hostname arrives when docker made the group's namespace.

@@ -83,7 +83,7 @@ func TestNoKeyIsSilentlyIgnored(t *testing.T) {
 		plan, err := Task(r.node, r.nomad, &keys)
 		if err == nil {
 			// What only UseImage reads of the keys.
-			plan.Task.Args, plan.keys = plan.argv(image.Config{}), nil
+			plan.Task.OCI.Process.Args, plan.keys = plan.argv(image.Config{}), nil
 		}
 		return plan, err
 	}

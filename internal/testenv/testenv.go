@@ -87,3 +87,6 @@ func Eventually(tb testing.TB, check func() error) {
 		time.Sleep(pause)
 	}
 }
+
+// ShimOf returns where scripts/build has left the executable that a binary carries.
+func ShimOf(binary string) string { return binary + "-shim" }

@@ -12,11 +12,11 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"podns/internal/final"
 	"podns/internal/state"
 	"podns/shim/api"
-
-	"golang.org/x/sys/unix"
 )
 
 // ErrGone means that no shim is running for the pod.

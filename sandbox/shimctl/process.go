@@ -11,15 +11,14 @@ import (
 	"syscall"
 	"time"
 
-	"podns/shim/api"
-
 	"golang.org/x/sys/unix"
+
+	"podns/shim/api"
 )
 
-// Spawn starts a shim from exe and returns its pid. Calls can be made at once,
-// since the shim inherits a socket that is already listening. staging is for
-// [container.Runtime].
-func (c Client) Spawn(exe, staging string) (int, error) {
+// spawn starts a shim from exe and returns its pid. Calls can be made at once,
+// since the shim inherits a socket that is already listening.
+func (c Client) spawn(exe, staging string) (int, error) {
 	listener, err := c.listen()
 	if err != nil {
 		return 0, fmt.Errorf("start shim: %w", err)

@@ -83,10 +83,14 @@ func (n *Node) install(tb testing.TB) {
 }
 
 // InstallPodns puts a binary in the node's plugin_dir and cni_path, in place of
-// the one that is there.
+// the one that is there. As "podns install" does, it gives cni_path the small
+// executable, if the binary has one.
 func (n *Node) InstallPodns(tb testing.TB, binary string) {
 	tb.Helper()
 	n.installProgram(tb, binary, PluginDir+"/podns")
+	if _, err := os.Stat(testenv.ShimOf(binary)); err == nil {
+		binary = testenv.ShimOf(binary)
+	}
 	n.installProgram(tb, binary, CNIPath+"/podns")
 }
 

@@ -272,7 +272,7 @@ func (u *upgrade) startNewPod(t *testing.T) *cluster.Alloc {
 	group := u.fromImage(webPod("cni/podns"))
 	group.HCL += u.serviceBlock("new")
 	fresh := u.serve(t, group)
-	u.wantShim(t, fresh, os.Getenv("PODNS_BINARY"))
+	u.wantShim(t, fresh, testenv.ShimOf(os.Getenv("PODNS_BINARY")))
 	testenv.WantContains(t, fresh.Sh(t, "side", "cat /marker"), "from the image")
 	for _, link := range u.inspect(t, fresh).Interfaces {
 		for _, p := range u.pods {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 
+	"podns/internal/testenv"
 	"podns/test/cluster"
 )
 
@@ -27,7 +28,7 @@ func TestNewBinaryManagesRunningPods(t *testing.T) {
 	old.WaitRestarted(t, "web", 1)
 	old.WaitHTTP(t, "http", "/")
 	fresh := n.serve(t, webPod("cni/podns"))
-	n.Sh(t, fmt.Sprintf("cmp /proc/%d/exe %s; cmp /proc/%d/exe %s", shim, os.Getenv("PODNS_BINARY"), n.shim(t, fresh), next))
+	n.Sh(t, fmt.Sprintf("cmp /proc/%d/exe %s; cmp /proc/%d/exe %s", shim, testenv.ShimOf(os.Getenv("PODNS_BINARY")), n.shim(t, fresh), testenv.ShimOf(next)))
 	n.stop(t, old, fresh)
 }
 

@@ -1,4 +1,4 @@
-package sandbox
+package devices
 
 import (
 	"errors"
@@ -8,26 +8,26 @@ import (
 	"slices"
 	"strings"
 
-	"podns/internal/paths"
-
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"podns/internal/paths"
 )
 
 // ErrForgeable is the error for a device node that may not be the operator's.
 var ErrForgeable = errors.New("a task could have made this node")
 
-// DeviceGuard tells the host's own device nodes from those that a task could have made.
+// Guard tells the host's own device nodes from those that a task could have made.
 // Root in a task can make a node for any device wherever it can write, so a grant for
 // a path says nothing of the device that is found there.
-type DeviceGuard struct {
+type Guard struct {
 	// Writable lists the paths that tasks are known to write. Host volumes are not known.
 	Writable []string
 }
 
-// CheckDevicePath is as much of a [DeviceGuard] as can be judged away from the node.
+// CheckPath is as much of a [Guard] as can be judged away from the node.
 // The path must be free of symbolic links.
-func CheckDevicePath(path string) error {
+func CheckPath(path string) error {
 	if !paths.Covers([]string{"/dev"}, path) || paths.Covers([]string{"/dev/shm"}, path) {
 		return fmt.Errorf("%w, as %s is not among the host's devices: name a node in /dev, or a link to one", ErrForgeable, path)
 	}
@@ -35,8 +35,8 @@ func CheckDevicePath(path string) error {
 }
 
 // check judges the node that was opened at path, on the given file system.
-func (g *DeviceGuard) check(path string, node specs.LinuxDevice, fileSystem uint64) error {
-	if err := CheckDevicePath(path); err != nil {
+func (g *Guard) check(path string, node specs.LinuxDevice, fileSystem uint64) error {
+	if err := CheckPath(path); err != nil {
 		return err
 	}
 	dir := filepath.Dir(path)

@@ -1,4 +1,7 @@
-package sandbox
+// Package spec says what a pod and a task are to be, and computes what a shim is asked
+// to run. It makes nothing and reads no file, so it serves a job that is only being
+// checked as well as one that is starting.
+package spec
 
 import (
 	"errors"
@@ -8,25 +11,24 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"podns/cni"
 	"podns/internal/final"
 	"podns/internal/privilege"
-	"podns/internal/resolvconf"
 	"podns/shim/api"
 )
 
-// PodSpec is what each task says about the pod that it belongs to.
-type PodSpec struct {
+// Pod is what each task says about the pod that it belongs to. The pod's record holds it.
+type Pod struct {
 	Identity
 	// GroupNetwork is the path of the group's network namespace, if it has one.
-	GroupNetwork string
-	// Hostname applies unless the settings or [Manager.CreateNetwork] give one.
-	Hostname string
-	Settings Settings
-	Lookups  []string   // other namespaces whose services the pod may find
-	Ports    []cni.Port // all of the group's, for plugins that ask
+	GroupNetwork string `json:"group_network,omitempty"`
+	// Hostname applies unless the settings give one.
+	Hostname string `json:"hostname,omitempty"`
+
+	// The rest is unset in a pod whose network has been made before its first task.
+	Settings *Settings  `json:"settings,omitempty"`
+	Lookups  []string   `json:"lookups,omitempty"` // other namespaces whose services the pod may find
+	Ports    []cni.Port `json:"ports,omitempty"`   // all of the group's, for plugins that ask
 }
 
 // Identity says whose a pod is.
@@ -124,86 +126,13 @@ func (s Settings) Agree(first string, task Settings) (err error) {
 	return err
 }
 
-// Mode says which namespace of some kind a task is in.
-type Mode int
-
-// The modes.
-const (
-	InPod   Mode = iota // the pod's, if it shares that kind; else Private
-	Private             // the task's own
-	OnHost
-)
-
-// TaskSpec describes a task. Whether it may have all this is the caller's concern.
-type TaskSpec struct {
-	Root         api.Root // an image's Scratch and the files of /etc are filled in here
-	ReadonlyRoot bool
-	Mounts       []specs.Mount // sources of bind mounts must be free of symbolic links
-	Devices      []Device
-	CDIDevices   []string
-	ShmSize      int64
-	NoShm        bool
-
-	Args, Env []string
-	Search    []string // see [api.Container]
-	WorkDir   string
-	User      api.User
-	Init      bool
-	Terminal  bool
-	OpenStdin bool
-
-	Security
-	Cgroup      string
-	Cpuset      api.Cpuset
-	Resources   specs.LinuxResources
-	Rlimits     []specs.POSIXRlimit
-	OOMScoreAdj int
-
-	Net, PID, IPC, UTS, CgroupNS Mode
-
-	Hostname   string // with a Private UTS
-	Sysctl     map[string]string
-	ExtraHosts []Host
-	DNS        resolvconf.Task
-	Ports      []cni.Port // to publish, where the pod makes its own network
-
-	Stdout, Stderr api.Log
-	Image          string            // for display, as are
-	Labels         map[string]string // these
-}
-
-// Security is what confines a task.
-type Security struct {
-	Capabilities    []string // the bounding set, which root has
-	Ambient         []string // what another user has
-	NoNewPrivileges bool     // also set behind the wall
-	SeccompProfile  string   // JSON; empty for the default
-	NoSeccomp       bool
-	AppArmorProfile string
-	Unmasked        bool // nothing in /proc and /sys is hidden
-	Privileged      bool // all devices, and /sys writable
-}
-
-// Device is a device of the host that a task may use.
-type Device struct {
-	HostPath, Path string
-	Access         string       // letters of "rwm"
-	Guard          *DeviceGuard // for a path that a job chose
-}
-
-// Host is a line of /etc/hosts. Address may be [HostGateway].
-type Host struct{ Name, Address string }
-
-// HostGateway stands for the host's address on the pod's network.
-const HostGateway = "host-gateway"
-
 // SharesPIDs reports whether the task is in the pod's pid namespace.
-func (s Settings) SharesPIDs(task *TaskSpec) bool { return s.Share.PID && task.PID == InPod }
+func (s Settings) SharesPIDs(task *Task) bool { return s.Share.PID && task.PID == InPod }
 
-func (s Settings) walls(task *TaskSpec) bool { return s.SharesPIDs(task) && !s.Trace }
+func (s Settings) walls(task *Task) bool { return s.SharesPIDs(task) && !s.Trace }
 
 // Admit reports why a task cannot run in a pod with these settings, on this node.
-func (s Settings) Admit(task *TaskSpec) error {
+func (s Settings) Admit(task *Task) error {
 	if !s.walls(task) {
 		return nil
 	}
@@ -212,7 +141,7 @@ func (s Settings) Admit(task *TaskSpec) error {
 		return final.Errorf("tasks that share pids need the wall, and this kernel lacks Landlock ABI 2: boot Linux 5.19 or later with landlock among its security modules, or %s", remedy)
 	}
 	for _, capability := range []string{"CAP_SYS_ADMIN", "CAP_PERFMON"} {
-		if slices.Contains(task.Capabilities, capability) {
+		if slices.Contains(task.OCI.Process.Capabilities.Bounding, capability) {
 			return final.Errorf("a task that is privileged or has %s could read through the wall between tasks that share pids: %s", capability, remedy)
 		}
 	}

@@ -1,35 +1,29 @@
-package sandbox
+package assemble
 
 import (
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"podns/netns"
 )
 
-var (
-	templatesMu sync.Mutex
-	templates   = map[string]*os.File{} // by the directory that they are for
-)
-
 // template returns the path of a nearly empty mount namespace, from which a shim
-// can start to build roots on dir. It lasts as long as this process.
+// can start to build roots. It lasts until [Node.Close].
 //
 // Nomad and podns keep some nine mounts on the host for each pod. A copy of those
 // would be made, read twice and torn down at every start, which on a full node takes
 // several times as long as all the rest.
-func template(dir string) (string, error) {
-	templatesMu.Lock()
-	defer templatesMu.Unlock()
-	if templates[dir] == nil {
+func (n *Node) template() (string, error) {
+	n.templateMu.Lock()
+	defer n.templateMu.Unlock()
+	if n.templateFile == nil {
 		err := netns.Unshare(netns.Mount, func() (err error) {
-			if err = shed(dir); err == nil {
-				templates[dir], err = os.Open(netns.Mount.Current())
+			if err = shed(n.Staging()); err == nil {
+				n.templateFile, err = os.Open(netns.Mount.Current())
 			}
 			return err
 		})
@@ -37,7 +31,7 @@ func template(dir string) (string, error) {
 			return "", fmt.Errorf("make a template mount namespace: %w", err)
 		}
 	}
-	return netns.PathOf(templates[dir]), nil
+	return netns.PathOf(n.templateFile), nil
 }
 
 // shed leaves the calling thread's namespace with dir, and with what libcontainer

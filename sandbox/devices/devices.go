@@ -1,40 +1,40 @@
-package sandbox
+// Package devices gives a task the host's devices: a node and a cgroup rule for each.
+package devices
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
-	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"podns/internal/final"
 	"podns/internal/nofollow"
-	"podns/shim/api"
 )
 
-// addDevices gives a task its devices: a node and a cgroup rule for each.
-func addDevices(spec *specs.Spec, task *TaskSpec, cdiDirs []string) error {
-	if task.Privileged {
-		if err := addDevice(spec, Device{HostPath: "/dev", Path: "/dev", Access: "rwm"}); err != nil {
-			return err
-		}
-	}
-	for _, device := range task.Devices {
+// Device is a device of the host that a task may use, or a directory of them.
+type Device struct {
+	HostPath, Path string
+	Access         string // letters of "rwm"
+	Guard          *Guard // for a path that a job chose
+}
+
+// AddAll adds every device that the host has.
+func AddAll(spec *specs.Spec) error {
+	return addDevice(spec, Device{HostPath: "/dev", Path: "/dev", Access: "rwm"})
+}
+
+// Add adds the given devices.
+func Add(spec *specs.Spec, devices []Device) error {
+	for _, device := range devices {
 		if err := addDevice(spec, device); err != nil {
 			return final.Errorf("device %q: %w", device.HostPath, err)
 		}
 	}
-	if len(task.CDIDevices) == 0 {
-		return nil
-	}
-	return addCDIDevices(spec, task.CDIDevices, cdiDirs)
+	return nil
 }
 
 // addDevice adds a device, or as docker does, all those beneath a directory.
@@ -94,34 +94,5 @@ func addNode(spec *specs.Spec, device Device, hostPath string) error {
 	spec.Linux.Devices = append(spec.Linux.Devices, node)
 	spec.Linux.Resources.Devices = append(spec.Linux.Resources.Devices,
 		specs.LinuxDeviceCgroup{Allow: true, Type: node.Type, Major: &node.Major, Minor: &node.Minor, Access: device.Access})
-	return nil
-}
-
-// addCDIDevices reads the node's specs anew, since they change with its drivers.
-func addCDIDevices(spec *specs.Spec, names, dirs []string) error {
-	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
-	if err != nil {
-		return fmt.Errorf("read CDI specs: %w", err)
-	}
-	before := slices.Clone(spec.Mounts)
-	if _, err := cache.InjectDevices(spec, names...); err != nil {
-		return final.Errorf("give the task its GPUs: %w: describe them in %s, for example with \"nvidia-ctk cdi generate --device-name-strategy=uuid\"",
-			errors.Join(err, cache.Refresh()), strings.Join(dirs, " or "))
-	}
-	return resolveAdded(spec, before)
-}
-
-// resolveAdded resolves the sources of mounts that the node's own files added to spec.
-func resolveAdded(spec *specs.Spec, before []specs.Mount) (err error) {
-	for i, m := range spec.Mounts {
-		known := slices.ContainsFunc(before, func(b specs.Mount) bool { return b.Source == m.Source })
-		if !known && api.IsBind(m) {
-			if spec.Mounts[i].Source, err = filepath.EvalSymlinks(m.Source); errors.Is(err, os.ErrNotExist) {
-				return fmt.Errorf("%w: regenerate the node's CDI spec", err)
-			} else if err != nil {
-				return err
-			}
-		}
-	}
 	return nil
 }

@@ -1,0 +1,111 @@
+// Package inspect describes a node's pods. It takes no lock and changes nothing, so it
+// works with or without a driver.
+package inspect
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"podns/cni"
+	"podns/sandbox/network"
+	"podns/sandbox/shimctl"
+	"podns/sandbox/store"
+)
+
+// Pod is a pod as a bystander finds it. Its manager may change it at any moment.
+type Pod struct {
+	store.Record
+	ShimPid     int // 0 if there is no shim
+	Tasks       []Task
+	OwnNetwork  bool // false if all tasks are on the host's network, or on none
+	Interfaces  []cni.Interface
+	Results     []cni.Result
+	FailingDELs []cni.Failure
+
+	// Over is the proof that the pod has ended, if there is any.
+	Over string
+	// Damage tells what could not be read.
+	Damage error
+}
+
+// Task is a task of a [Pod].
+type Task struct {
+	store.TaskRecord
+	Holder string // see [store.Pod.Holder]
+	Pids   []int
+	Status Status
+}
+
+// Status is what a task is doing, going by its record and its processes.
+type Status string
+
+// The statuses, in order.
+const (
+	Starting Status = "starting"
+	Running  Status = "running"
+	Exiting  Status = "exiting"
+	Exited   Status = "exited"
+)
+
+// Pods describes the pods of a data directory, oldest first.
+func Pods(dirs store.Dirs) (pods []Pod, err error) {
+	ids, err := dirs.PodIDs()
+	if err != nil {
+		return nil, fmt.Errorf("list pods: %w", err)
+	}
+	for _, id := range ids {
+		files := dirs.Pod(id)
+		if pod, err := describe(files); err == nil {
+			pods = append(pods, pod)
+		} else if !store.Missing(files.Data) {
+			pods = append(pods, Pod{Record: *files.Blank(), Damage: err})
+		}
+	}
+	slices.SortStableFunc(pods, func(a, b Pod) int { return a.Created.Compare(b.Created) })
+	return pods, nil
+}
+
+func describe(files store.Pod) (Pod, error) {
+	record, err := files.Read()
+	if err != nil {
+		return Pod{}, err
+	}
+	keys, err := files.TaskKeys()
+	if err != nil {
+		return Pod{}, err
+	}
+	net := network.Of(files, record)
+	pod := Pod{Record: *record, Over: net.Over(len(keys), len(keys) > 0), OwnNetwork: net.Wired() || net.Kind != network.Own}
+	pod.ShimPid, _ = shimctl.Client{Dir: files.Run}.Pid()
+	pod.FailingDELs, pod.Damage = cni.Failures(files.CNI())
+	for _, key := range keys {
+		pod.addTask(files, key)
+	}
+	slices.SortFunc(pod.Tasks, func(a, b Task) int { return strings.Compare(a.Name, b.Name) })
+	if net.Wired() {
+		pod.Interfaces, err = net.Interfaces()
+		pod.Results, _ = cni.Results(files.CNI()) // from the record that Failures has read
+		pod.Damage = errors.Join(pod.Damage, err)
+	}
+	return pod, nil
+}
+
+func (p *Pod) addTask(files store.Pod, key string) {
+	record, err := files.ReadTask(key)
+	if err != nil {
+		record = store.TaskRecord{Name: key, State: store.TaskStarting} // reserved, and waiting for its image
+	}
+	task := Task{TaskRecord: record, Holder: files.Holder(key), Status: Exited}
+	task.Pids, err = record.Pids()
+	switch {
+	case task.State == store.TaskStarting && p.Over == "":
+		task.Status = Starting
+	case exiting(task.Pid, p.ShimPid):
+		task.Status = Exiting
+	case len(task.Pids) > 0:
+		task.Status = Running
+	}
+	p.Tasks, p.Damage = append(p.Tasks, task), errors.Join(p.Damage, err)
+}

@@ -1,0 +1,119 @@
+package shimctl
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/manager"
+
+	"podns/internal/failpoint"
+	"podns/internal/state"
+)
+
+// Launcher starts a node's shims.
+type Launcher struct {
+	program []byte
+	path    string
+	staging string
+
+	mu sync.Mutex // serialises installing the program
+}
+
+// NewLauncher returns a launcher of shims that run program, which it keeps in binDir, and
+// build roots on staging.
+func NewLauncher(program []byte, binDir, staging string) (*Launcher, error) {
+	path := filepath.Join(binDir, fmt.Sprintf("podns-%.6x", sha256.Sum256(program)))
+	return &Launcher{program: program, path: path, staging: staging}, joinCgroup(noProcess)
+}
+
+// Ensure starts a pod's shim, unless it is running.
+func (l *Launcher) Ensure(c Client) error {
+	if c.Running() {
+		return nil
+	}
+	if err := l.Install(); err != nil {
+		return err
+	}
+	pid, err := c.spawn(l.path, l.staging)
+	if errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("%w: data_dir must be on a mount that allows programs", err)
+	} else if err != nil {
+		return err
+	}
+	failpoint.Hit("pod.shim-spawned")
+	if err := joinCgroup(pid); err != nil {
+		return errors.Join(err, c.Quit())
+	}
+	return nil
+}
+
+// Rehome finishes an interrupted [Launcher.Ensure], which left the shim in the agent's
+// cgroup. The shim must have answered a call, or the kernel would name its spawner instead.
+func (c Client) Rehome() error {
+	pid, err := c.Pid()
+	if errors.Is(err, ErrGone) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return joinCgroup(pid)
+}
+
+const noProcess = -1
+
+// joinCgroup moves a shim to the cgroup that all shims share. It is outside the
+// agent's, which may be killed whole, and outside Nomad's tree, whose cgroups Nomad
+// kills when their tasks end.
+func joinCgroup(pid int) error {
+	path := "/podns"
+	if cgroups.IsCgroup2UnifiedMode() {
+		path = "/podns.slice"
+	}
+	group, err := manager.New(&cgroups.Cgroup{Path: path, Resources: &cgroups.Resources{}})
+	if err == nil {
+		err = group.Apply(pid)
+	}
+	if err != nil {
+		return fmt.Errorf("use the cgroup %q: %w", path, err)
+	}
+	return nil
+}
+
+// Install writes the program, unless it is there. Each build has a file of its own,
+// since pods outlive upgrades. Tasks of any user execute it too.
+func (l *Launcher) Install() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if info, err := os.Stat(l.path); err == nil && info.Size() == int64(len(l.program)) {
+		return nil
+	}
+	dir := filepath.Dir(l.path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	removeIdlePrograms(dir)
+	// A child forked meanwhile would hold the file open, and exec would call it busy.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	if err := state.WriteFile(l.path, l.program, 0o555); err != nil {
+		return fmt.Errorf("copy podns to data_dir: %w", err)
+	}
+	return nil
+}
+
+// removeIdlePrograms relies on the kernel refusing to open a running program for writing.
+func removeIdlePrograms(dir string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if file, err := os.OpenFile(filepath.Join(dir, entry.Name()), os.O_WRONLY, 0); err == nil {
+			file.Close()
+			os.Remove(file.Name())
+		}
+	}
+}
