@@ -3,8 +3,10 @@
 package cli
 
 import (
+	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"podns/internal/testenv"
@@ -104,6 +106,31 @@ func TestInstallForAnAgentThatIsNotRunning(t *testing.T) {
 
 	node.WriteFile(t, "/opt/other/broken.hcl", "client {\n")
 	podns(t, node, "install", "--config", "/opt/other").want(t, failed, "/opt/other/broken.hcl")
+}
+
+func TestInstallKeepsWholeADriverThatIsAlsoTheCNIPlugin(t *testing.T) {
+	node := onSharedNode(t)
+	node.Sh(t, "mkdir -p /opt/one/bin && ln -s bin /opt/one/link")
+	node.WriteFile(t, "/opt/one/nomad.hcl", `plugin_dir = "/opt/one/bin"
+		client {
+			cni_path       = "/opt/one/link"
+			cni_config_dir = "/opt/one/net"
+		}`)
+	for range 2 {
+		podns(t, node, "install", "--config", "/opt/one").want(t, 0)
+		node.Sh(t, "cmp /opt/one/bin/podns "+installed)
+	}
+}
+
+// Operators who place the files themselves have only the one binary.
+func TestWholeBinaryIsACNIPlugin(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{})
+	node.Sh(t, fmt.Sprintf("cp --remove-destination %s %s/podns", installed, cluster.CNIPath))
+	testenv.WantContains(t, node.Run(t, webPod("cni/podns")).WaitHTTP(t, "http", "/"), "hello")
+	if report := podns(t, node, "doctor"); strings.Contains(fmt.Sprint(report), "another build") {
+		t.Error(report)
+	}
 }
 
 // Root writes and executes files where an agent's configuration says.

@@ -38,6 +38,7 @@ func TestUpgradeFromEachRelease(t *testing.T) {
 				u.upgrade(t)
 				u.wantOldPodsToWork(t)
 				u.wantCommandsToWork(t)
+				u.wantOldShimsToRefuseNeeds(t)
 				fresh := u.startNewPod(t)
 				u.restartOldTasks(t)
 				u.removeAll(t, fresh)
