@@ -31,7 +31,7 @@ func pages(t *testing.T) []string {
 	if err != nil || len(all) == 0 {
 		t.Fatal("no pages: ", err)
 	}
-	return append(all, "../README.md")
+	return append(all, "../README.md", "../CONTRIBUTING.md")
 }
 
 func matches(pattern, text string) (found []string) {
