@@ -11,12 +11,12 @@
 //
 //  1. the data directory's, from [Open] to [Manager.Close];
 //  2. one pod's mu, never two;
-//  3. a debug task's directory, which is never waited for;
+//  3. the directory of debug tasks, and then that of one, which is not waited for;
 //  4. one of the rest, each of which is let go before another is taken: Manager.mu,
 //     collector.mu, those of the launcher and of packages assemble and network, the
 //     built-in network's file, and the image store's files, which [Options.Release] takes.
 //
 // dnsTally.mu is held with no other. A pod's mu is not held while an image is pulled,
-// a container starts or what a task wrote is deleted, so nothing that a job can make
-// slow holds up its siblings.
+// a container starts or what a task wrote is deleted. The exception is a disk too full
+// for the move to the trash.
 package sandbox
