@@ -13,7 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func serve(t *testing.T, handler http.HandlerFunc) string {

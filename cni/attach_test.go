@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"podns/internal/final"
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 func TestNothingToDoTouchesNothing(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"podns/internal/failpoint"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func (r *rig) liveElsewhere() error {

@@ -8,7 +8,7 @@ import (
 	"unicode/utf16"
 	"unicode/utf8"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 const sample = `{

@@ -15,7 +15,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // The test binary is also the plugin "probe", and a process that attaches and dies.

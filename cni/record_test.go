@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestRecordThatNeedsAnUnknownFeatureIsRefusedAndKept(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"podns/driver/proto"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Agents keep handles like testdata/v1/handle.json across upgrades. Never edit it.

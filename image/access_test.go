@@ -17,7 +17,7 @@ import (
 	"testing"
 
 	"podns/internal/final"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestNodeLogins(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"podns/internal/final"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func collect(t *testing.T, s *Store, minIdle time.Duration) Collected {

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"podns/internal/failpoint"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // lifeOfImages is the process that TestCrashAtEveryStep kills.

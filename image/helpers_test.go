@@ -23,7 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/image/registry"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -22,7 +22,7 @@ import (
 
 	"podns/image/registry"
 	"podns/internal/final"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestPullReturnsConfigAndProgress(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 	"github.com/docker/go-units"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // htpasswd lets in "ann" with the password "ann-secret".

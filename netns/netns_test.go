@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 func inode(t *testing.T, path string) uint64 {

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/sandbox"
+	"podns/test/testenv"
 )
 
 // Nobody watches such a task, so its owner would wait for its end for ever.

@@ -10,9 +10,9 @@ import (
 
 	"podns/internal/final"
 	"podns/internal/state"
-	"podns/internal/testenv"
 	"podns/sandbox/spec"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 func TestTaskThatNeedsWhatTheShimLacksFailsAlone(t *testing.T) {

@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/sandbox"
 	"podns/sandbox/spec"
+	"podns/test/testenv"
 )
 
 // sleeper starts the task "main" of a pod. Unlike [bed.start], it leaves its removal to the test.

@@ -16,12 +16,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/final"
-	"podns/internal/testenv"
 	"podns/sandbox"
 	"podns/sandbox/devices"
 	"podns/sandbox/spec"
 	"podns/sandbox/store"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 // bed is a manager with no Nomad above it, whose shims are the built binary's.

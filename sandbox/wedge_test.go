@@ -16,10 +16,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/internal/failpoint"
-	"podns/internal/testenv"
 	"podns/sandbox"
 	"podns/sandbox/inspect"
 	"podns/sandbox/spec"
+	"podns/test/testenv"
 )
 
 func (b *bed) waitEnded(task *sandbox.Task) sandbox.Exit {

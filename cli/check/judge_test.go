@@ -6,7 +6,7 @@ import (
 
 	"podns/cli/command"
 	"podns/driver/config"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestNamesAndNodesThatTheDriverRefusesFail(t *testing.T) {

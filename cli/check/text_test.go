@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestJobFromWindowsIsReadAsUTF8(t *testing.T) {

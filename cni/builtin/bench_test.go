@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Each benchmark adds and then deletes bursts of pods with one port, one at a time

@@ -13,8 +13,8 @@ import (
 
 	"podns/cni"
 	"podns/internal/final"
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 func TestValidate(t *testing.T) {

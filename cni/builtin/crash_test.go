@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"podns/internal/failpoint"
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 // After a crash at any step, both a DEL and another ADD must finish the job.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func readFile(t *testing.T, path string) string {

@@ -18,8 +18,8 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
 
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 // The test binary is also the plugin.

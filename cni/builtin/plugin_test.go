@@ -12,7 +12,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"podns/cni"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func wantCode(t *testing.T, err error, code uint, parts ...string) {

@@ -14,8 +14,8 @@ import (
 
 	"podns/cni/builtin/lease"
 	"podns/cni/builtin/rules"
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 func listenUDP(t *testing.T, ns string, port uint16) (conn *net.UDPConn) {

@@ -10,7 +10,7 @@ import (
 	"podns/cni/builtin/rules"
 	"podns/cni/builtin/sysctl"
 	"podns/cni/podnet"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestPortsAnswerFromEverywhere(t *testing.T) {

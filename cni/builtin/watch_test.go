@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"podns/cni/builtin/sysctl"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // watch runs Watch until the test ends, and returns what it logs.

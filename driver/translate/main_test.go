@@ -12,7 +12,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/driver/proto"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 const allocID = "0a1b2c3d-0000-0000-0000-000000000000"

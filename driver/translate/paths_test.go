@@ -7,7 +7,7 @@ import (
 
 	"podns/driver/config"
 	"podns/driver/policy"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestWhatIsMountedIsWhatWasChecked(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"podns/driver/config"
 	"podns/driver/policy"
 	"podns/image"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestCommandLineFollowsDockerEngine(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"podns/driver/policy"
 	"podns/driver/schema"
 	"podns/image"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // documented returns the status that docs/docker.md gives each key.

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // frame is a zstd frame that holds "x", and asks for a window of 1<<windowLog bytes.

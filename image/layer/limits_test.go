@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func unlimited(int64) error { return nil }

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/netns"
+	"podns/test/testenv"
 )
 
 // FuzzUnpack reads its input as lines of "TYPE NAME [LINK]". Whatever they say, the

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"podns/internal/rmtree"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func wantGone(t *testing.T, path string) {

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"podns/internal/state"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestKeyKeepsOutOnlyItself(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"podns/internal/state"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 type record struct {

@@ -24,7 +24,7 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 const childVariable = "PODNS_TEST_LOAD_FILTER"

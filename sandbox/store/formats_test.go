@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"podns/internal/state"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // The files in testdata/v1 were written by the first format's code. Never edit them.

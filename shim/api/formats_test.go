@@ -4,7 +4,7 @@ import (
 	"encoding/json"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // The files in testdata/v1 are what the first shims understand and say. Never edit them.

@@ -8,10 +8,10 @@ import (
 
 	"github.com/miekg/dns"
 
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/shim/api"
 	"podns/shim/discovery"
+	"podns/test/testenv"
 )
 
 func BenchmarkStart(b *testing.B) {

@@ -6,9 +6,9 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
 	"podns/shim/discovery"
+	"podns/test/testenv"
 )
 
 func TestCatalogFileFollowsServicesButNoLinks(t *testing.T) {

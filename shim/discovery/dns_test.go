@@ -17,8 +17,8 @@ import (
 
 	"podns/cluster"
 	"podns/internal/resolvconf"
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 const hostNetNS = "/proc/self/ns/net"

@@ -26,10 +26,10 @@ import (
 	"podns/cluster"
 	"podns/cluster/catalog"
 	"podns/internal/resolvconf"
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/shim/api"
 	"podns/shim/discovery"
+	"podns/test/testenv"
 )
 
 const resolverAddr = "127.53.0.1:53"

@@ -6,8 +6,8 @@ import (
 	"net"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 func TestHAProxyBalancesOverTwoNamespacesThroughSRV(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func TestOnlyAConnectionClosedBothWaysRunsOutOfTime(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 // goLookup is the name under which the test binary is a client of Go's resolver.

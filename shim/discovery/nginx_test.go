@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"podns/driver/config"
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 func TestTheManualsNginxFragmentReachesAnotherNamespace(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"podns/cluster"
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 const agentConfig = `

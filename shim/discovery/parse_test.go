@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"podns/internal/resolvconf"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 func FuzzTaskDNSAddsNoLine(f *testing.F) {

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 func TestUpstreamBalancesSkipsAndFollows(t *testing.T) {

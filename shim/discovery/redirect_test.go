@@ -5,8 +5,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 func TestNamesOutliveATasksFirewall(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 // upstreamLimit is how many connections one upstream carries at once.

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 const prefix = "web.stdout."

@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }

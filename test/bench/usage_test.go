@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func (r *rig) pids() (pids []string) {

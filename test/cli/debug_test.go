@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 type storedImage struct{ Refs, Holders []string }

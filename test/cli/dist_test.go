@@ -10,8 +10,8 @@ import (
 	"runtime"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // This builds what is committed, not what is in the working tree.

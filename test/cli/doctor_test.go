@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 type finding struct{ Check, Level, Message string }

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }

@@ -14,7 +14,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // The node claims far more than the machine has, so that any job fits, and keeps

@@ -15,7 +15,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // An Alloc is an allocation that has been placed.

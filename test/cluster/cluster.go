@@ -27,7 +27,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Config is what sets one cluster apart from another.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Processes returns the command lines of the node's processes, by their pids on

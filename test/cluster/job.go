@@ -10,7 +10,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // A Job has been submitted, and is stopped when the test ends.

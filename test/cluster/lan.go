@@ -3,7 +3,7 @@ package cluster
 import (
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // JoinSubnet gives the outside host one more address, such as "198.19.1.1/24", on

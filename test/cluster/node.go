@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"testing"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Where things are on every node. They are the defaults of Nomad's package and of

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"podns/internal/rmtree"
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // The outside host's addresses. It is every node's gateway and name server, and

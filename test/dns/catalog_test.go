@@ -12,8 +12,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // readCatalog returns the targets in a pod's catalog file, by "namespace/service".

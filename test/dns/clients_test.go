@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // instances is a group that registers a service many times, each on a port of its

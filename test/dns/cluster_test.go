@@ -10,8 +10,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // A pair is two clients of a server with ACLs on. The default namespace may look

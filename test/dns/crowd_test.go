@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // An agent accepts 100 connections from one address, so one for each pod would lock

@@ -12,8 +12,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func (p pair) upstreamFollowsRedis(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // dnsmasq is a command that answers all names under "test" with one address.

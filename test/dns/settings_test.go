@@ -13,9 +13,9 @@ import (
 	"net/url"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // frontWithTLS serves the agent's API on an address of the node's loopback, to

@@ -10,9 +10,9 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 // variable pushes an image, and gives it to an example in place of the public one.

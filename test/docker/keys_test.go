@@ -12,9 +12,9 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 // cgroupFile is a command that prints a file of the task's cgroup, in either version.

@@ -12,9 +12,9 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 // runMesh runs the example beside a Consul agent, checks the mesh, and returns its two pods.

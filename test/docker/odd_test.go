@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 // accounts hides the user "app" behind absolute links, which on the host lead elsewhere.

@@ -8,9 +8,9 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestHostPathsAreCheckedWhereTheirLinksLead(t *testing.T) {

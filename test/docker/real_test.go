@@ -22,9 +22,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestTaskSeesWhatBuildahShows(t *testing.T) {

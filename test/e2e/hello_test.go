@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestHelloExampleSeesItsSibling(t *testing.T) {

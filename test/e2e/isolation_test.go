@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestWall(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 const builtinLogs = "logs {\nbuiltin = true\nmax_file_size = 1\nmax_files = 100\n}"

@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestRequestReachesTheWorkloadThroughTheSidecar(t *testing.T) {

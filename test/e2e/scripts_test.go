@@ -15,8 +15,8 @@ import (
 	"runtime"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestDemo(t *testing.T) {

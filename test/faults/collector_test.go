@@ -11,8 +11,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // gated is a task that Nomad does not start until the variable of that name exists.

@@ -14,9 +14,9 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"podns/internal/failpoint"
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 // The steps of pulling an image and of running an operator's CNI plugins are crashed

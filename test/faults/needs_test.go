@@ -10,10 +10,10 @@ import (
 	"testing"
 
 	"podns/internal/state"
-	"podns/internal/testenv"
 	"podns/sandbox/shimctl"
 	"podns/sandbox/store"
 	"podns/shim/api"
+	"podns/test/testenv"
 )
 
 // wantOldShimsToRefuseNeeds stands for a later driver, with a task that must not be

@@ -7,8 +7,8 @@ import (
 	"os"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestNewBinaryManagesRunningPods(t *testing.T) {

@@ -29,7 +29,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
-	"podns/internal/testenv"
+	"podns/test/testenv"
 )
 
 // Config holds an image's Entrypoint, Cmd, User, Env and so on.

@@ -12,9 +12,9 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
-	"podns/internal/testenv"
 	"podns/netns"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // A Registry is docker-registry, running on a node.

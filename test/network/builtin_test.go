@@ -16,8 +16,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // mirror serves, on an address of the outside host, the address that each request came from.

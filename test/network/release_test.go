@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // outage is the file that makes the plugins of [newMoodyNode] fail DEL.

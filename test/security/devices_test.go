@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // ownDev gives a node a /dev that is not the machine's, with harmless devices alone.

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestEachPrivilegeNeedsAGrant(t *testing.T) {

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestTaskNameStaysInItsDirectory(t *testing.T) {

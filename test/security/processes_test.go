@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestTaskCannotReachTheShim(t *testing.T) {

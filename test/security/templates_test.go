@@ -9,8 +9,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // Nomad replaces a template's file by renaming another over it.

@@ -12,9 +12,9 @@ import (
 	"strings"
 	"testing"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
 	"podns/test/images"
+	"podns/test/testenv"
 )
 
 func TestTokensAreWrittenNowhere(t *testing.T) {

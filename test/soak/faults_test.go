@@ -13,8 +13,8 @@ import (
 	"strings"
 	"time"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 const driverCommand = cluster.PluginDir + "/podns"

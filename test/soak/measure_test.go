@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 // keepAsking fails the test for each request that fails, until stop, which counts them all.

@@ -12,8 +12,8 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/opencontainers/cgroups"
 
-	"podns/internal/testenv"
 	"podns/test/cluster"
+	"podns/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }

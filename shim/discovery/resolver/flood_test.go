@@ -12,8 +12,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"podns/internal/testenv"
 	"podns/shim/discovery/catalog"
+	"podns/test/testenv"
 )
 
 // A stall is a catalog and another server, which hold each query until release is

@@ -7,9 +7,9 @@ import (
 
 	"github.com/miekg/dns"
 
-	"podns/internal/testenv"
 	"podns/shim/api"
 	"podns/shim/discovery/catalog"
+	"podns/test/testenv"
 )
 
 // onlyWeb is a catalog with the service web.default.
