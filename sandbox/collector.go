@@ -11,6 +11,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
+	"podns/internal/paths"
 	"podns/sandbox/debug"
 	"podns/sandbox/store"
 )
@@ -39,7 +40,7 @@ func (c *collector) watch(r *store.Record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, path := range []string{r.AllocDir, r.GroupNetwork} {
-		if path == "" || store.Missing(filepath.Dir(path)) {
+		if path == "" || paths.Missing(filepath.Dir(path)) {
 			continue
 		}
 		c.owners[path] = r.ID

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 
+	"podns/internal/paths"
 	"podns/internal/state"
 	"podns/sandbox/store"
 )
@@ -12,7 +13,7 @@ import (
 // load picks up what an earlier process left. A record that may be whole, though it
 // cannot be read, is an error and ends nothing.
 func (p *pod) load() error {
-	if p.loaded || store.Missing(p.files.Data) {
+	if p.loaded || paths.Missing(p.files.Data) {
 		p.loaded = true
 		return nil
 	}

@@ -8,13 +8,14 @@ import (
 
 	"podns/internal/cgroup"
 	"podns/internal/failpoint"
+	"podns/internal/paths"
 	"podns/sandbox/store"
 	"podns/shim/api"
 )
 
 // Abandoned reports whether the task is gone and so is its allocation, whose owner
 // will therefore not ask about it again.
-func (t *Task) Abandoned() bool { return t.status.get() == removed && store.Missing(t.allocDir) }
+func (t *Task) Abandoned() bool { return t.status.get() == removed && paths.Missing(t.allocDir) }
 
 // Destroy kills the task if need be and removes what is left of it, and its pod if
 // that is then over. Already gone counts as done, and what fails is tried again later.

@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"podns/internal/cgroup"
+	"podns/internal/paths"
 	"podns/internal/state"
 	"podns/sandbox/shimctl"
 	"podns/sandbox/store"
@@ -53,7 +54,7 @@ func Reserve(dirs store.Dirs, pod *store.Record) (*Task, error) {
 
 // List returns the debug tasks of all pods.
 func List(dirs store.Dirs) (tasks []*Task, err error) {
-	names, err := store.List(dirs.Debug())
+	names, err := paths.List(dirs.Debug())
 	for _, name := range names {
 		tasks = append(tasks, &Task{dirs: dirs, name: name})
 	}

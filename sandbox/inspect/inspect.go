@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"podns/cni"
+	"podns/internal/paths"
 	"podns/sandbox/network"
 	"podns/sandbox/shimctl"
 	"podns/sandbox/store"
@@ -59,7 +60,7 @@ func Pods(dirs store.Dirs) (pods []Pod, err error) {
 		files := dirs.Pod(id)
 		if pod, err := describe(files); err == nil {
 			pods = append(pods, pod)
-		} else if !store.Missing(files.Data) {
+		} else if !paths.Missing(files.Data) {
 			pods = append(pods, Pod{Record: *files.Blank(), Damage: err})
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/cni"
+	"podns/internal/paths"
 	"podns/netns"
 	"podns/sandbox/spec"
 	"podns/sandbox/store"
@@ -55,7 +56,7 @@ func (n Network) Path() string { return n.files.Pin(spec.NetPin) }
 func (n Network) wiredMark() string { return filepath.Join(n.files.Run, "wired") }
 
 // Wired reports whether the network is complete.
-func (n Network) Wired() bool { return !store.Missing(n.wiredMark()) }
+func (n Network) Wired() bool { return !paths.Missing(n.wiredMark()) }
 
 // Replaced is why a pod ends whose group has got another namespace.
 const Replaced = "the group's network namespace was replaced, as Nomad does after a failed CNI CHECK, so the pod restarts in the new one"
@@ -85,7 +86,7 @@ func (n Network) Over(tasks int, busy bool) string {
 
 // Pending reports whether the group's namespace has its file, but is not yet mounted on it.
 func (n Network) Pending() bool {
-	if n.Kind == Own || store.Missing(n.record.GroupNetwork) {
+	if n.Kind == Own || paths.Missing(n.record.GroupNetwork) {
 		return false
 	}
 	_, err := netns.Inode(n.record.GroupNetwork)
@@ -101,7 +102,7 @@ func (n Network) InUse() bool {
 // inhabited reports whether any process is in the network namespace at path.
 func inhabited(path string) bool {
 	inode, err := netns.Inode(path)
-	pids, _ := store.List("/proc")
+	pids, _ := paths.List("/proc")
 	return err == nil && slices.ContainsFunc(pids, func(pid string) bool {
 		other, err := netns.Inode(filepath.Join("/proc", pid, "ns", "net"))
 		return err == nil && other == inode

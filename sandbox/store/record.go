@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"podns/internal/failpoint"
+	"podns/internal/paths"
 	"podns/internal/state"
 	"podns/sandbox/spec"
 )
@@ -114,14 +115,14 @@ func (p Pod) Stale(r *Record) string {
 		return "the pod's record was damaged"
 	case rebootedSince(r.BootID):
 		return "the node has rebooted"
-	case Missing(filepath.Join(p.Run, recordName)):
+	case paths.Missing(filepath.Join(p.Run, recordName)):
 		return "podns was interrupted while making or removing the pod"
 	}
 	return ""
 }
 
 // Abandoned reports whether nobody will ask about the pod again.
-func (r *Record) Abandoned() bool { return r.AllocDir != "" && Missing(r.AllocDir) }
+func (r *Record) Abandoned() bool { return r.AllocDir != "" && paths.Missing(r.AllocDir) }
 
 func bootID() (string, error) {
 	const path = "/proc/sys/kernel/random/boot_id"

@@ -6,12 +6,12 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
+	"podns/internal/paths"
 	"podns/internal/state"
 	"podns/sandbox/spec"
 	"podns/shim/api"
@@ -54,7 +54,7 @@ func (d Dirs) CatalogPath() string {
 func (d Dirs) pods() string { return filepath.Join(d.Data, "pods") }
 
 // PodIDs lists the pods that the data directory claims.
-func (d Dirs) PodIDs() ([]string, error) { return List(d.pods()) }
+func (d Dirs) PodIDs() ([]string, error) { return paths.List(d.pods()) }
 
 // Lock takes the data directory for this process, and makes what is missing. It waits a
 // moment, since a driver that Nomad has just replaced may still be dying.
@@ -93,7 +93,7 @@ func (p Pod) CNI() string { return filepath.Join(p.Data, "cni") }
 func (p Pod) Scratch(key string) string { return filepath.Join(p.Data, "tasks", key) }
 
 // TaskKeys lists the tasks that have a [Pod.Scratch].
-func (p Pod) TaskKeys() ([]string, error) { return List(filepath.Join(p.Data, "tasks")) }
+func (p Pod) TaskKeys() ([]string, error) { return paths.List(filepath.Join(p.Data, "tasks")) }
 
 // Holder names a task to those who keep something for it, as the image store does.
 func (p Pod) Holder(key string) string { return p.ID + "/" + key }
@@ -111,22 +111,4 @@ func Key(name string) string {
 func IsPlain(name string) bool {
 	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
 	return name != "" && strings.Trim(name, plain) == ""
-}
-
-// List takes a missing directory for an empty one.
-func List(dir string) (names []string, err error) {
-	entries, err := os.ReadDir(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	for _, entry := range entries {
-		names = append(names, entry.Name())
-	}
-	return names, err
-}
-
-// Missing is true only on proof: another error says nothing either way.
-func Missing(path string) bool {
-	_, err := os.Lstat(path)
-	return errors.Is(err, fs.ErrNotExist)
 }

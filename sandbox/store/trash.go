@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"podns/internal/paths"
 	"podns/internal/rmtree"
 )
 
@@ -42,7 +43,7 @@ func (t *Trash) Discard(dir string) error {
 func (t *Trash) Empty(ctx context.Context, report func(error)) {
 	const retry = 5 * time.Minute
 	for {
-		names, err := List(t.dir)
+		names, err := paths.List(t.dir)
 		for _, name := range names {
 			err = errors.Join(err, rmtree.Remove(filepath.Join(t.dir, name)))
 		}

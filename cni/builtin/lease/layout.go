@@ -58,9 +58,3 @@ func listAddrs(dir string) (addrs []netip.Addr, err error) {
 	}
 	return addrs, err
 }
-
-// present is false only on proof, and does not follow a symlink.
-func present(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
-}

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 
+	"podns/internal/paths"
 	"podns/internal/state"
 )
 
@@ -15,7 +16,7 @@ type Ledger struct{ dir layout }
 func LedgerIn(dir string) Ledger { return Ledger{layout(dir)} }
 
 // Leased reports whether a pod may have the address.
-func (g Ledger) Leased(addr netip.Addr) bool { return present(g.dir.addr(addr)) }
+func (g Ledger) Leased(addr netip.Addr) bool { return !paths.Missing(g.dir.addr(addr)) }
 
 // Holder returns the lease that has the address.
 func (g Ledger) Holder(addr netip.Addr) (Lease, error) { return state.Read[Lease](g.dir.addr(addr)) }
@@ -24,7 +25,7 @@ func (g Ledger) Holder(addr netip.Addr) (Lease, error) { return state.Read[Lease
 func (g Ledger) Unswept() ([]netip.Addr, error) { return listAddrs(g.dir.path(unsweptDir)) }
 
 // Swept reports that an address is not among [Ledger.Unswept].
-func (g Ledger) Swept(addr netip.Addr) bool { return !present(g.dir.unswept(addr)) }
+func (g Ledger) Swept(addr netip.Addr) bool { return paths.Missing(g.dir.unswept(addr)) }
 
 // MarkSwept records that the kernel has forgotten the address's last owner.
 func (g Ledger) MarkSwept(addr netip.Addr) error { return os.RemoveAll(g.dir.unswept(addr)) }
