@@ -78,7 +78,7 @@ func Open(opts Options) (_ *Manager, err error) {
 		trash:     opts.Trash(),
 		pods:      map[string]*pod{},
 	}
-	if m.dataLock, err = m.Dirs.Lock(); err != nil {
+	if m.dataLock, err = opts.Lock(); err != nil {
 		return nil, err
 	}
 	defer func() {

@@ -12,6 +12,7 @@ import (
 	"podns/cni"
 	"podns/internal/failpoint"
 	"podns/internal/final"
+	"podns/internal/privilege"
 	"podns/sandbox/network"
 	"podns/sandbox/spec"
 	"podns/sandbox/store"
@@ -120,7 +121,7 @@ func (t *Task) prepare(ctx context.Context, task *spec.Task, watch *stopwatch) (
 	if t.status.get() != starting {
 		return nil, errRemoved
 	}
-	if err := errors.Join(p.record.Settings.Admit(task), t.recordSpec(task)); err != nil {
+	if err := errors.Join(p.record.Settings.Admit(task, privilege.WallSupported()), t.recordSpec(task)); err != nil {
 		return nil, err
 	}
 	// The shim boots while the rest is done.

@@ -121,7 +121,7 @@ func (p *pod) shareDiscovery(spec *api.Task) (err error) {
 		if err != nil {
 			return final.Mark(err)
 		}
-		spec.Container.Root.Files["/etc/resolv.conf"] = string(conf)
+		spec.Root.Files["/etc/resolv.conf"] = string(conf)
 	}
 	return nil
 }
@@ -143,7 +143,7 @@ func (p *pod) sharePIDs(spec *api.Task, t *task) (err error) {
 		failpoint.Hit("shim.pause")
 	}
 	t.pause = p.pause
-	linux := spec.Container.OCI.Linux
+	linux := spec.OCI.Linux
 	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.PIDNamespace, Path: p.pause.Namespace()})
 	return nil
 }

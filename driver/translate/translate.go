@@ -19,6 +19,7 @@ import (
 	"podns/driver/policy"
 	"podns/driver/proto"
 	"podns/image"
+	"podns/internal/privilege"
 	"podns/internal/resolvconf"
 	"podns/sandbox/spec"
 )
@@ -74,7 +75,7 @@ func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan,
 		step()
 	}
 	if len(t.errs) == 0 {
-		t.errs = append(t.errs, t.Pod.Settings.Admit(t.Task))
+		t.errs = append(t.errs, t.Pod.Settings.Admit(t.Task, privilege.WallSupported()))
 	}
 	if err := errors.Join(append(t.errs, policy.Check(node.Grants, t.Pod.Namespace, t.needs))...); err != nil {
 		return nil, err

@@ -44,7 +44,9 @@ func (c Client) attach(ctx context.Context, req api.Request, tty bool) (_ *Sessi
 		terminal api.Console
 	)
 	if tty {
-		terminal, err = api.NewConsole()
+		if terminal, err = api.NewConsole(); err != nil {
+			return nil, err
+		}
 		defer terminal.Close()
 		stdio.Console = terminal.Far
 	} else {

@@ -13,7 +13,6 @@ import (
 
 	"podns/cni"
 	"podns/internal/final"
-	"podns/internal/privilege"
 	"podns/shim/api"
 )
 
@@ -131,13 +130,14 @@ func (s Settings) SharesPIDs(task *Task) bool { return s.Share.PID && task.PID =
 
 func (s Settings) walls(task *Task) bool { return s.SharesPIDs(task) && !s.Trace }
 
-// Admit reports why a task cannot run in a pod with these settings, on this node.
-func (s Settings) Admit(task *Task) error {
+// Admit reports why a task cannot run in a pod with these settings, on a node whose
+// kernel does or does not support the wall.
+func (s Settings) Admit(task *Task, wallSupported bool) error {
 	if !s.walls(task) {
 		return nil
 	}
 	const remedy = `set pid_mode = "private" in the task, or podns_trace = "true" in the group's meta`
-	if !privilege.WallSupported() {
+	if !wallSupported {
 		return final.Errorf("tasks that share pids need the wall, and this kernel lacks Landlock ABI 2: boot Linux 5.19 or later with landlock among its security modules, or %s", remedy)
 	}
 	for _, capability := range []string{"CAP_SYS_ADMIN", "CAP_PERFMON"} {
