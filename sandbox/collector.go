@@ -124,18 +124,26 @@ func (c *collector) collectLocked(p *pod, wait time.Duration) {
 			c.m.Count(PodCollected)
 		}
 	}
-	debugged, debugErr := p.removeDebugTasks()
-	if err := errors.Join(err, debugErr); err != nil {
+	go c.collectDebugTasks(p, p.record == nil, wait)
+	if err != nil {
 		c.m.Log.Warn("clean up; will try again", "pod", p.id, "error", err)
 		c.retry(p.id, max(wait, time.Second))
 		return
 	}
 	if p.record == nil {
 		c.forget(p.id)
+	} else if p.network().Pending() && wait < lastRetry { // whose end raises no event
+		c.retry(p.id, wait)
 	}
-	// No event tells when a debug task lets go of a pod that is gone, or when a namespace
-	// is mounted on its file.
-	if p.record == nil && debugged || p.record != nil && p.network().Pending() && wait < lastRetry {
+}
+
+// collectDebugTasks runs without the pod's lock, since it waits for the shim.
+func (c *collector) collectDebugTasks(p *pod, podGone bool, wait time.Duration) {
+	inUse, err := p.removeDebugTasks()
+	if err != nil {
+		c.m.Log.Warn("clean up after podns debug; will try again", "pod", p.id, "error", err)
+		c.retry(p.id, max(wait, time.Second))
+	} else if inUse && podGone { // no event will tell of its end
 		c.retry(p.id, wait)
 	}
 }

@@ -11,11 +11,11 @@
 //
 //  1. the data directory's, from [Open] to [Manager.Close];
 //  2. one pod's mu, never two;
-//  3. the directory of debug tasks, and then that of one, which is not waited for;
-//  4. one of the rest, each of which is let go before another is taken: Manager.mu,
+//  3. one of the rest, each of which is let go before another is taken: Manager.mu,
 //     collector.mu, those of the launcher and of packages assemble and network, the
 //     built-in network's file, and the image store's files, which [Options.Release] takes.
 //
+// A debug task's directory takes the place of a pod's mu, and is never waited for.
 // dnsTally.mu is held with no other. A pod's mu is not held while an image is pulled,
 // a container starts or what a task wrote is deleted. The exception is a disk too full
 // for the move to the trash.

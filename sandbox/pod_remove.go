@@ -8,6 +8,7 @@ import (
 	"podns/internal/failpoint"
 	"podns/sandbox/assemble"
 	"podns/sandbox/debug"
+	"podns/sandbox/network"
 )
 
 // errStillAttached means that all of a pod is gone but what the operator's plugins hold.
@@ -39,11 +40,7 @@ func (p *pod) remove(reason string) error {
 
 	net := p.network()
 	detachErr := p.m.networks.Detach(net)
-	err := errors.Join(p.m.networks.Disconnect(net), net.Unpin(), assemble.Unpin(p.files))
-	if err == nil {
-		err = os.RemoveAll(p.files.Run)
-	}
-	if err != nil {
+	if err := errors.Join(p.m.networks.Disconnect(net), p.removeRunDir(net)); err != nil {
 		return errors.Join(detachErr, err)
 	}
 	if detachErr != nil {
@@ -55,6 +52,13 @@ func (p *pod) remove(reason string) error {
 	}
 	p.record, p.networkKept = nil, false
 	return nil
+}
+
+func (p *pod) removeRunDir(net network.Network) error {
+	if err := errors.Join(net.Unpin(), assemble.Unpin(p.files)); err != nil {
+		return err
+	}
+	return os.RemoveAll(p.files.Run)
 }
 
 // removeUnwanted removes the tasks that nobody else will.
@@ -81,7 +85,7 @@ func (p *pod) removeForGood(reason string) error {
 }
 
 // removeDebugTasks removes those that their operators have abandoned, and reports
-// whether any other is left. The pod need not have a record.
+// whether any other is left. It needs neither the pod's lock nor a record.
 func (p *pod) removeDebugTasks() (inUse bool, errs error) {
 	tasks, errs := debug.List(p.m.Dirs)
 	for _, t := range tasks {
