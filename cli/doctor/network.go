@@ -17,6 +17,7 @@ import (
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/driver"
+	"podns/internal/embedded"
 	"podns/sandbox/inspect"
 )
 
@@ -31,7 +32,7 @@ func (e *exam) nomadCNI() string {
 	} else if e.newerThanAgent(conflist) {
 		e.notef(command.Warn, `%s is newer than the agent, which may not know of mode "cni/podns": restart Nomad`, conflist)
 	}
-	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !carries(filepath.Join(e.agent.PluginDir, driver.Name), plugin) {
+	if plugin := install.FindCNIPlugin(e.agent, driver.Name); plugin != "" && !e.isCurrentPlugin(plugin) {
 		e.notef(command.Warn, `%s is another build than the driver: run "podns install"`, plugin)
 	}
 
@@ -91,9 +92,8 @@ func (e *exam) network() string {
 	return fmt.Sprintf("bridge %s, subnets %v", settings.Bridge, settings.Subnets)
 }
 
-// carries reports whether plugin is a copy of binary, or of the small executable inside it.
-func carries(binary, plugin string) bool {
-	whole, wholeErr := os.ReadFile(binary)
-	part, partErr := os.ReadFile(plugin)
-	return wholeErr == nil && partErr == nil && len(part) > 0 && bytes.Contains(whole, part)
+// isCurrentPlugin reports whether plugin is what install writes, or a copy of the driver.
+func (e *exam) isCurrentPlugin(plugin string) bool {
+	content, _ := os.ReadFile(plugin)
+	return len(content) > 0 && bytes.Equal(content, embedded.Shim) || sameContent(plugin, filepath.Join(e.agent.PluginDir, driver.Name))
 }

@@ -131,6 +131,9 @@ func TestWholeBinaryIsACNIPlugin(t *testing.T) {
 	if report := podns(t, node, "doctor"); strings.Contains(fmt.Sprint(report), "another build") {
 		t.Error(report)
 	}
+	node.Sh(t, "truncate -s 4096 "+cluster.CNIPath+"/podns")
+	testenv.WantContains(t, fmt.Sprint(podns(t, node, "doctor")), "another build")
+	podns(t, node, "install").want(t, 0)
 }
 
 // Root writes and executes files where an agent's configuration says.
