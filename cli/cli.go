@@ -1,7 +1,7 @@
 // Package cli is the operator's side of podns: the commands that install it, check
 // a node and its jobs, and look into pods and images.
 //
-// The same binary starts every task, so nothing here or below may do work at
+// The same binary can be the CNI plugin, so nothing here or below may do work at
 // package initialisation.
 package cli
 

@@ -50,7 +50,7 @@ func Bindings(leases []*Lease) (bindings []podnet.Binding) {
 // and the plugin share.
 func WithRemedy(err error) error {
 	if errors.Is(err, state.ErrNewer) {
-		return fmt.Errorf("%w: put the same binary in plugin_dir and cni_path", err)
+		return fmt.Errorf(`%w: put one release in both plugin_dir and cni_path, as "podns install" does`, err)
 	}
 	return err
 }
