@@ -123,5 +123,7 @@ func TestUsage(t *testing.T) {
 	if fingerprint := node.Info(t).Attributes["driver.podns.version"]; version != fingerprint {
 		t.Errorf("the command says %q, and the fingerprint %q", version, fingerprint)
 	}
-	run(t, node.Command("setpriv", "--reuid=65534", cluster.CNIPath+"/podns", "ps")).want(t, failed, "needs root")
+	const public = "/opt/podns-for-all" // others cannot enter plugin_dir
+	node.Sh(t, "cp "+installed+" "+public)
+	run(t, node.Command("setpriv", "--reuid=65534", public, "ps")).want(t, failed, "needs root")
 }

@@ -34,9 +34,9 @@ func TestDriverWithoutRootIsUnhealthy(t *testing.T) {
 	t.Parallel()
 	node := cluster.NewNode(t, cluster.NodeConfig{NoCNI: true})
 	node.StopAgent()
-	const plugin = cluster.PluginDir + "/podns"
-	node.Sh(t, "rm "+plugin)
-	node.WriteFile(t, plugin, "#!/bin/sh\nexec setpriv --reuid 65534 --regid 65534 --clear-groups "+cluster.CNIPath+"/podns\n")
+	const plugin, public = cluster.PluginDir + "/podns", "/opt/podns-for-all"
+	node.Sh(t, "mv "+plugin+" "+public)
+	node.WriteFile(t, plugin, "#!/bin/sh\nexec setpriv --reuid 65534 --regid 65534 --clear-groups "+public+"\n")
 	node.Sh(t, "chmod +x "+plugin)
 	node.StartAgent(t)
 

@@ -52,7 +52,7 @@ func TestTaskCannotWriteThePodnsBinary(t *testing.T) {
 				t.Errorf("the task printed %q", got)
 			}
 			const shims = cluster.DataDir + "/bin/podns-*"
-			if got := node.Sh(t, "cmp "+cluster.PluginDir+"/podns "+shims+"; stat -c '%U %a' "+shims); got != "root 555" {
+			if got := node.Sh(t, "cmp "+testenv.ShimOf(os.Getenv("PODNS_BINARY"))+" "+shims+"; stat -c '%U %a' "+shims); got != "root 555" {
 				t.Errorf("the shims' binary is %q", got)
 			}
 		})
