@@ -81,6 +81,21 @@ func writeGibibyte(to io.Writer) error {
 	return archive.Close()
 }
 
+// waitWhilePulling waits for as long as a pending task reports progress, which it does every minute.
+func waitWhilePulling(t *testing.T, alloc *cluster.Alloc, task string) {
+	t.Helper()
+	for last, pending := int64(0), true; pending; {
+		testenv.Eventually(t, func() error {
+			state := alloc.Info(t).TaskStates[task]
+			if state == nil || len(state.Events) == 0 || state.Events[len(state.Events)-1].Time == last {
+				return fmt.Errorf("task %q reports no progress", task)
+			}
+			last, pending = state.Events[len(state.Events)-1].Time, state.State == "pending" && state.Restarts == 0
+			return nil
+		})
+	}
+}
+
 func TestDriverPullsAGibibyteInUnder100MiB(t *testing.T) {
 	t.Parallel()
 	node := cluster.NewNode(t, defaultNode)
@@ -95,7 +110,9 @@ func TestDriverPullsAGibibyteInUnder100MiB(t *testing.T) {
 	testenv.Must(t, err)
 
 	want := cluster.Probe{"stat -c %s /large": strconv.Itoa(largeSize), "ls /small | wc -l": strconv.Itoa(smallFiles)}
-	want.Check(t, run(t, node, task(registry.PushBuilt(t, "large:1", large), want.Script())), "main")
+	alloc := run(t, node, task(registry.PushBuilt(t, "large:1", large), want.Script()))
+	waitWhilePulling(t, alloc, "main")
+	want.Check(t, alloc, "main")
 
 	peakKiB, err := strconv.Atoi(node.Sh(t, fmt.Sprintf("awk '/^VmHWM/ { print $2 }' /proc/%d/status", node.PID(t, cluster.PluginDir+"/podns"))))
 	testenv.Must(t, err)
