@@ -3,6 +3,7 @@ package builtin
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -64,13 +65,18 @@ func traces(t *testing.T, addrs []Address) (found []string) {
 	return found
 }
 
-// connect opens a connection and leaves it open.
+// connect leaves a flow in conntrack. A TCP connection is closed first, since a late
+// acknowledgement or a keepalive would make a new flow after any sweep.
 func connect(t *testing.T, ns, protocol, addr string) {
 	t.Helper()
 	conn, err := dial(ns, protocol, addr, 10*time.Second)
 	testenv.Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	testenv.Must(t, exchange(conn, "", 10*time.Second))
+	if protocol == "tcp" {
+		_, err := io.Copy(io.Discard, conn) // until the server closes
+		testenv.Must(t, errors.Join(err, conn.Close()))
+	}
 }
 
 func TestNewPodHearsThePeerThatAnsweredThePortsLastOwner(t *testing.T) {
