@@ -45,7 +45,7 @@ func (n *Node) Settings(env map[string]string) (spec.Settings, error) {
 		value := meta[key]
 		switch {
 		case !slices.Contains(MetaKeys(), key):
-			errs = append(errs, fmt.Errorf("unknown meta key %.64q: did you mean %q?", key, schema.Nearest(key[:min(len(key), 64)], MetaKeys())))
+			errs = append(errs, unknownMeta(key))
 		case len(value) > maxMetaValue:
 			errs = append(errs, fmt.Errorf("meta %s is longer than %d bytes: shorten it", key, maxMetaValue))
 		case value != "": // as an unset HCL variable gives
@@ -56,6 +56,13 @@ func (n *Node) Settings(env map[string]string) (spec.Settings, error) {
 		}
 	}
 	return settings, errors.Join(errs...)
+}
+
+func unknownMeta(key string) error {
+	if meant, ok := schema.Nearest(key[:min(len(key), 64)], MetaKeys()); ok {
+		return fmt.Errorf("unknown meta key %.64q: did you mean %q?", key, meant)
+	}
+	return fmt.Errorf("unknown meta key %.64q: the known ones are %s", key, strings.Join(MetaKeys(), ", "))
 }
 
 func set(s *spec.Settings, key, value string) (err error) {

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/agext/levenshtein"
 	"github.com/vmihailenco/msgpack/v5"
 )
 
@@ -49,17 +48,17 @@ func decodeBlock(prefix string, body map[string]any, into reflect.Value) error {
 	}
 	for _, key := range slices.Sorted(maps.Keys(body)) {
 		if !slices.Contains(known, key) {
-			errs = append(errs, fmt.Errorf("unknown key %q: did you mean %q?", prefix+key, prefix+Nearest(key, known)))
+			errs = append(errs, unknownKey(prefix, key, known))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-// Nearest returns the candidate that word is most likely a misspelling of.
-func Nearest(word string, candidates []string) string {
-	return slices.MinFunc(candidates, func(a, b string) int {
-		return levenshtein.Distance(word, a, nil) - levenshtein.Distance(word, b, nil)
-	})
+func unknownKey(prefix, key string, known []string) error {
+	if meant, ok := Nearest(key, known); ok {
+		return fmt.Errorf("unknown key %q: did you mean %q?", prefix+key, prefix+meant)
+	}
+	return fmt.Errorf("unknown key %q: remove it, as this version of podns has no such setting", prefix+key)
 }
 
 func decode(key string, value any, into reflect.Value) error {
