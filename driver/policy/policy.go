@@ -101,16 +101,20 @@ func For(grants []Grant, namespace string) (sum Grant) {
 		if len(g.Namespaces) > 0 && !matches(g.Namespaces, namespace) {
 			continue
 		}
-		sum.Networks = append(sum.Networks, g.Networks...)
-		sum.Lookups = append(sum.Lookups, g.Lookups...)
-		sum.HostPaths = append(sum.HostPaths, g.HostPaths...)
-		sum.HostNamespaces = append(sum.HostNamespaces, g.HostNamespaces...)
-		sum.Caps = append(sum.Caps, g.Caps...)
-		sum.Sysctls = append(sum.Sysctls, g.Sysctls...)
-		sum.CSIPlugins = append(sum.CSIPlugins, g.CSIPlugins...)
-		sum.Trace, sum.Root, sum.Privileged = sum.Trace || g.Trace, sum.Root || g.Root, sum.Privileged || g.Privileged
+		sum.add(g)
 	}
 	return sum
+}
+
+func (g *Grant) add(more Grant) {
+	g.Networks = append(g.Networks, more.Networks...)
+	g.Lookups = append(g.Lookups, more.Lookups...)
+	g.HostPaths = append(g.HostPaths, more.HostPaths...)
+	g.HostNamespaces = append(g.HostNamespaces, more.HostNamespaces...)
+	g.Caps = append(g.Caps, more.Caps...)
+	g.Sysctls = append(g.Sysctls, more.Sysctls...)
+	g.CSIPlugins = append(g.CSIPlugins, more.CSIPlugins...)
+	g.Trace, g.Root, g.Privileged = g.Trace || more.Trace, g.Root || more.Root, g.Privileged || more.Privileged
 }
 
 // NamesCSIPlugin reports whether any namespace may run a CSI plugin by its csi_plugins.
@@ -133,9 +137,8 @@ var safeSysctls = []string{
 	"net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
 }
 
-// Check returns a [*Refusal] with all of needs that a Nomad namespace lacks. Host
-// paths in needs must be free of symbolic links.
-func Check(grants []Grant, namespace string, needs Grant) error {
+// lacks returns those of needs that a Nomad namespace was not granted.
+func lacks(grants []Grant, namespace string, needs Grant) Grant {
 	has := For(grants, namespace)
 	lacking := func(wanted []string, granted func(string) bool) []string {
 		return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(wanted))), granted)
@@ -143,7 +146,7 @@ func Check(grants []Grant, namespace string, needs Grant) error {
 	unmatched := func(wanted, patterns []string) []string {
 		return lacking(wanted, func(name string) bool { return matches(patterns, name) })
 	}
-	lacks := Grant{
+	return Grant{
 		Networks:       unmatched(needs.Networks, has.Networks),
 		Lookups:        lacking(needs.Lookups, api.LookupsOf(namespace, has.Lookups).Allow),
 		HostPaths:      lacking(needs.HostPaths, func(need string) bool { return coversPath(grants, has, need) }),
@@ -155,18 +158,6 @@ func Check(grants []Grant, namespace string, needs Grant) error {
 		Root:           needs.Root && !has.Root,
 		Privileged:     needs.Privileged && !has.Privileged,
 	}
-	if len(lacks.lines()) == 0 {
-		return nil
-	}
-	lacks.Namespaces = []string{namespace}
-	return &Refusal{Lacks: lacks}
-}
-
-// Refusal is the error for a task that needs more than its namespace was granted.
-type Refusal struct{ Lacks Grant }
-
-func (r *Refusal) Error() string {
-	return "this task needs what the node does not grant; to allow it, add this to the podns plugin's config:\n" + r.Lacks.String()
 }
 
 // String returns the grant as an allow block.

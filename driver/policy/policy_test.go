@@ -21,8 +21,12 @@ func normalized(t *testing.T, grants ...Grant) []Grant {
 	return grants
 }
 
-func lacks(grants []Grant, namespace string, needs Grant) Grant {
-	if refusal, ok := errors.AsType[*Refusal](Check(grants, namespace, needs)); ok {
+func check(grants []Grant, namespace string, needs Grant) error {
+	return Needs{{"key", needs}}.Check(grants, namespace)
+}
+
+func refused(grants []Grant, namespace string, needs Grant) Grant {
+	if refusal, ok := errors.AsType[*Refusal](check(grants, namespace, needs)); ok {
 		refusal.Lacks.Namespaces = nil
 		return refusal.Lacks
 	}
@@ -36,11 +40,11 @@ var everything = Grant{
 }
 
 func TestNothingIsGrantedByDefault(t *testing.T) {
-	if got := lacks(nil, "default", everything); !reflect.DeepEqual(got, everything) {
+	if got := refused(nil, "default", everything); !reflect.DeepEqual(got, everything) {
 		t.Errorf("lacks only %s", got)
 	}
 	free := Grant{Lookups: []string{"shop"}, Sysctls: []string{"net.ipv4.ip_local_port_range"}}
-	if err := Check(nil, "shop", free); err != nil {
+	if err := check(nil, "shop", free); err != nil {
 		t.Error(err)
 	}
 }
@@ -59,7 +63,7 @@ func TestGrantsAddUpWithinTheirNamespaces(t *testing.T) {
 		"Ops":      {Caps: []string{"net_admin"}, Privileged: true},
 		"ingress2": {Caps: []string{"net_admin"}, Privileged: true},
 	} {
-		if got := lacks(grants, namespace, needs); got.String() != want.String() {
+		if got := refused(grants, namespace, needs); got.String() != want.String() {
 			t.Errorf("%s lacks %s, want %s", namespace, got, want)
 		}
 	}
@@ -77,7 +81,7 @@ func TestGrantsAsPeopleWriteThem(t *testing.T) {
 		},
 	} {
 		written.Trace, written.Root, written.Privileged = true, true, true
-		if err := Check(normalized(t, written), "default", everything); err != nil {
+		if err := check(normalized(t, written), "default", everything); err != nil {
 			t.Errorf("%s\n%v", written, err)
 		}
 	}
@@ -100,7 +104,7 @@ func TestMistakesInAGrantNameTheKey(t *testing.T) {
 }
 
 func TestRefusalIsAnAllowBlock(t *testing.T) {
-	err := Check(nil, "shop", Grant{HostPaths: []string{"/b", `/a "${x}"`, "/b"}, Root: true})
+	err := check(nil, "shop", Grant{HostPaths: []string{"/b", `/a "${x}"`, "/b"}, Root: true})
 	const want = `allow {
   namespaces = ["shop"]
   host_paths = ["/a \"$${x}\"", "/b"]
@@ -118,7 +122,7 @@ func TestHostPaths(t *testing.T) {
 		"/podns/database": false, "/podns": false, "/podns/logs": false, "/podns/data/../keys": false,
 		PathNeed("/podns/logs/web:ro", false): false,
 	} {
-		if got := Check(grants, "default", Grant{HostPaths: []string{need}}) == nil; got != want {
+		if got := check(grants, "default", Grant{HostPaths: []string{need}}) == nil; got != want {
 			t.Errorf("%s is granted: %t", need, got)
 		}
 	}
@@ -136,7 +140,7 @@ func TestOnlyTheOperatorsLinksMoveAGrant(t *testing.T) {
 		Grant{Namespaces: []string{"writer"}, HostPaths: []string{dir + "/shared"}},
 		Grant{Namespaces: []string{"reader"}, HostPaths: []string{dir + "/var-run/app", dir + "/shared/planted"}},
 	)
-	got := lacks(grants, "reader", Grant{HostPaths: []string{dir + "/run/app", dir + "/keys"}})
+	got := refused(grants, "reader", Grant{HostPaths: []string{dir + "/run/app", dir + "/keys"}})
 	if want := []string{dir + "/keys"}; !slices.Equal(got.HostPaths, want) {
 		t.Errorf("lacks %q, want %q", got.HostPaths, want)
 	}
@@ -159,7 +163,7 @@ func FuzzHostPaths(f *testing.F) {
 		}
 		rest, err := filepath.Rel(dir, path)
 		want := err == nil && filepath.IsLocal(rest) && (readOnly || !grantsReading)
-		if got := Check([]Grant{grant}, "default", Grant{HostPaths: []string{PathNeed(path, readOnly)}}) == nil; got != want {
+		if got := check([]Grant{grant}, "default", Grant{HostPaths: []string{PathNeed(path, readOnly)}}) == nil; got != want {
 			t.Errorf("%q grants %q, read-only %t: got %t", entry, path, readOnly, got)
 		}
 	})

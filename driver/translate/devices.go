@@ -26,7 +26,7 @@ func (t *translation) devices() {
 		if t.check(fmt.Sprintf("devices %q", d.HostPath), err) {
 			device.Guard = &devices.Guard{Writable: policy.Writable(t.node.Grants)}
 			t.Task.Devices = append(t.Task.Devices, device)
-			t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(device.HostPath, !strings.Contains(device.Access, "w")))
+			t.needPath("devices", device.HostPath, access(!strings.Contains(device.Access, "w")))
 		}
 	}
 	t.gpus()

@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/driver/config"
+	"podns/driver/policy"
 	"podns/internal/paths"
 	"podns/shim/api"
 )
@@ -48,9 +49,9 @@ func (t *translation) bind(source, target string, options ...string) {
 }
 
 // needPropagation notes that mounts which reach the host need a grant.
-func (t *translation) needPropagation(options ...string) {
+func (t *translation) needPropagation(key string, options ...string) {
 	if slices.Contains(options, "shared") || slices.Contains(options, "rshared") {
-		t.needs.Privileged = true
+		t.need("shared propagation in "+key, policy.Grant{Privileged: true})
 	}
 }
 
@@ -122,18 +123,18 @@ func (t *translation) volume(spec string) error {
 			}
 		}
 	}
-	source, err := t.hostPath(parts[0], access(slices.Contains(options, "ro")))
+	source, err := t.hostPath("volumes", parts[0], access(slices.Contains(options, "ro")))
 	if err := errors.Join(err, checkTarget(parts[1])); err != nil {
 		return err
 	}
 	if _, err := os.Lstat(source); errors.Is(err, fs.ErrNotExist) {
 		// Docker creates it, which is a write even for a read-only mount.
-		if _, err := t.hostPath(parts[0], writeAccess); err != nil {
+		if _, err := t.hostPath("volumes", parts[0], writeAccess); err != nil {
 			return err
 		}
 		options = append(options, api.CreateOption)
 	}
-	t.needPropagation(options...)
+	t.needPropagation("volumes", options...)
 	t.bind(source, parts[1], options...)
 	return nil
 }
@@ -151,8 +152,8 @@ func (t *translation) mount(m config.Mount) error {
 		if propagation != "" && !isPropagation(propagation) {
 			return fmt.Errorf("propagation %q is not one of rprivate, rslave and rshared", propagation)
 		}
-		source, err := t.hostPath(m.Source, access(m.Readonly))
-		t.needPropagation(propagation)
+		source, err := t.hostPath("mount", m.Source, access(m.Readonly))
+		t.needPropagation("mount", propagation)
 		t.bind(source, m.Target, propagation, accessOption(m.Readonly))
 		return err
 	case kind == "tmpfs":

@@ -7,6 +7,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/driver/config"
+	"podns/driver/policy"
 	"podns/sandbox/spec"
 )
 
@@ -40,7 +41,7 @@ func (t *translation) mode(key, kind, value string, shared bool) spec.Mode {
 	case value == "private":
 		return spec.Private
 	case value == "host":
-		t.needs.HostNamespaces = append(t.needs.HostNamespaces, kind)
+		t.need(key, policy.Grant{HostNamespaces: []string{kind}})
 		return spec.OnHost
 	case kind == "cgroup" || value != "pod" && !t.namesSibling(value):
 		t.failf(`%s = %q is not supported: use "private" or "host"; tasks of one group share namespaces through podns_share`, key, value)
@@ -58,7 +59,7 @@ func (t *translation) sysctls() {
 	}
 	for _, key := range slices.Sorted(maps.Keys(t.keys.Sysctl)) {
 		if t.check("sysctl", config.CheckSysctl(key, t.keys.Sysctl[key])) {
-			t.needs.Sysctls = append(t.needs.Sysctls, key)
+			t.need("sysctl", policy.Grant{Sysctls: []string{key}})
 		}
 		if kind := spec.SysctlNamespace(key); onHost[kind] {
 			t.failf("sysctl %s would change the host, whose %s namespace this task is in: remove it, or give the task a namespace of its own", key, kind)
@@ -67,7 +68,7 @@ func (t *translation) sysctls() {
 	t.Task.OCI.Linux.Sysctl = t.keys.Sysctl
 
 	for _, key := range slices.Sorted(maps.Keys(t.Pod.Settings.Sysctl)) {
-		t.needs.Sysctls = append(t.needs.Sysctls, key)
+		t.need("podns_sysctl", policy.Grant{Sysctls: []string{key}})
 		if kind := spec.SysctlNamespace(key); kind == specs.NetworkNamespace && onHost[kind] && t.Pod.GroupNetwork == "" {
 			t.failf("podns_sysctl %s would change the host, whose network this task is on: %s", key, ownNetworkRemedy)
 		}

@@ -40,7 +40,7 @@ func (t *translation) nomadMounts() {
 		if !known {
 			t.failf("volume at %q: propagation_mode %q is not private, host-to-task or bidirectional", m.GetTaskPath(), m.GetPropagationMode())
 		}
-		t.needPropagation(propagation)
+		t.needPropagation("volume_mount or csi_plugin", propagation)
 		t.nomadMount(m, propagation)
 	}
 }
@@ -71,13 +71,14 @@ func (t *translation) csiPlugin(mounts []*proto.Mount) (others []*proto.Mount) {
 	if slices.Contains(t.Task.OCI.Process.Capabilities.Bounding, "CAP_SYS_ADMIN") {
 		propagation = "rshared"
 	}
-	csiDir := filepath.Dir(filepath.Dir(mounts[socket].GetHostPath()))
+	csiDir, named := filepath.Dir(filepath.Dir(mounts[socket].GetHostPath())), false
 	for i, m := range mounts {
 		switch plugin := csiPluginDir.FindStringSubmatch(m.GetHostPath()); {
 		case i == socket:
 			t.nomadMount(m, propagation)
 		case plugin != nil && plugin[1] == csiDir:
-			t.needs.CSIPlugins = append(t.needs.CSIPlugins, plugin[2])
+			named = true
+			t.need("csi_plugin", policy.Grant{CSIPlugins: []string{plugin[2]}})
 			t.nomadMount(m, propagation)
 		case m.GetHostPath() == "/dev" && m.GetTaskPath() == "/dev":
 			// The task could open none of the host's disks, but could replace their nodes.
@@ -85,7 +86,7 @@ func (t *translation) csiPlugin(mounts []*proto.Mount) (others []*proto.Mount) {
 			others = append(others, m)
 		}
 	}
-	if len(t.needs.CSIPlugins) == 0 {
+	if !named {
 		t.failf(`csi_plugin's id does not name one directory: choose an id without slashes, other than "." and ".."`)
 		return nil
 	}
@@ -101,7 +102,7 @@ func (t *translation) checkCSIVolume(m *proto.Mount, source string) error {
 	pluginDir, err := resolve(match[1])
 	if err == nil && policy.NamesCSIPlugin(t.node.Grants, match[2]) && !paths.Covers([]string{pluginDir}, source) {
 		// The plugin left a link, which leads to the host's files rather than its own.
-		t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(source, m.GetReadonly()))
+		t.needPath("volume_mount", source, access(m.GetReadonly()))
 	}
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -20,7 +21,7 @@ const (
 
 // hostPath resolves a path that a job names, and notes the grant that it needs. What
 // it returns is opened without following links, so that is also what gets used.
-func (t *translation) hostPath(path string, readOnly access) (string, error) {
+func (t *translation) hostPath(key, path string, readOnly access) (string, error) {
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(t.taskDir(), path)
 	}
@@ -40,8 +41,27 @@ func (t *translation) hostPath(path string, readOnly access) (string, error) {
 		}
 		return resolved, nil
 	}
-	t.needs.HostPaths = append(t.needs.HostPaths, policy.PathNeed(resolved, bool(readOnly)))
+	if err := checkDockerSocket(path); err != nil {
+		return "", err
+	}
+	t.needPath(key, resolved, readOnly)
 	return resolved, nil
+}
+
+func (t *translation) needPath(key, path string, readOnly access) {
+	t.need(key, policy.Grant{HostPaths: []string{policy.PathNeed(path, bool(readOnly))}})
+}
+
+// checkDockerSocket makes an exception to creating what is missing. A directory in the
+// socket's place is of no use to the task, and keeps Docker from listening there later.
+func checkDockerSocket(path string) error {
+	if filepath.Base(path) != "docker.sock" {
+		return nil
+	}
+	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
+		return fmt.Errorf("no Docker Engine listens at %s on this node: remove the mount, or constrain the job to nodes that run Docker", path)
+	}
+	return nil
 }
 
 // area returns the part of the allocation's directory that holds path and that tasks

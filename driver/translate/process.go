@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"podns/driver/config"
+	"podns/driver/policy"
 	"podns/image"
 	"podns/internal/paths"
 	"podns/shim/api"
@@ -51,7 +52,7 @@ func (t *translation) root() {
 		t.check("image_pull_timeout", err)
 	}
 	if k.Load != "" {
-		t.Pull.Archive, err = t.hostPath(filepath.Join("local", k.Load), readAccess)
+		t.Pull.Archive, err = t.hostPath("load", filepath.Join("local", k.Load), readAccess)
 		t.check("load", err)
 	}
 }
@@ -120,7 +121,8 @@ func (t *translation) hostUser() error {
 	rootly := slices.ContainsFunc(t.Task.OCI.Process.Capabilities.Ambient, func(c string) bool {
 		return c == "CAP_SETUID" || c == "CAP_DAC_OVERRIDE" || c == "CAP_CHOWN" || c == "CAP_FOWNER"
 	})
-	t.needs.Root = found.Uid == 0 || rootly
+	t.need("user", policy.Grant{Root: found.Uid == 0})
+	t.need("cap_add", policy.Grant{Root: rootly})
 
 	login, _, _ := strings.Cut(name, ":")
 	for key, value := range map[string]string{"HOME": found.Home, "USER": login, "LOGNAME": login} {

@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"podns/driver/policy"
 	"podns/internal/privilege"
 )
 
@@ -30,7 +31,7 @@ func (t *translation) resources() {
 	if *t.Task.OCI.Process.OOMScoreAdj = int(k.OOMScoreAdj); k.OOMScoreAdj < -1000 || k.OOMScoreAdj > 1000 {
 		t.failf("oom_score_adj = %d: want -1000 to 1000", k.OOMScoreAdj)
 	} else if k.OOMScoreAdj < 0 {
-		t.needs.Privileged = true
+		t.need("a negative oom_score_adj", policy.Grant{Privileged: true})
 	}
 	for _, name := range slices.Sorted(maps.Keys(k.Ulimit)) {
 		limit, err := parseUlimit(name, k.Ulimit[name])

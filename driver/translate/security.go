@@ -21,7 +21,7 @@ func (t *translation) security() {
 	t.Task.OCI.Process.NoNewPrivileges = !t.hasImage()
 	t.capabilities()
 	if t.keys.Privileged {
-		t.needs.Privileged = true
+		t.need("privileged", policy.Grant{Privileged: true})
 		t.Task.Privileged, t.Task.NoSeccomp = true, true
 		t.Task.Unmask()
 	}
@@ -46,7 +46,7 @@ func (t *translation) capabilities() {
 	caps := slices.DeleteFunc(spec.DefaultCapabilities(), func(c string) bool { return slices.Contains(dropped, c) })
 	for _, c := range added {
 		if !slices.Contains(spec.DefaultCapabilities(), c) && !t.keys.Privileged {
-			t.needs.Caps = append(t.needs.Caps, policy.ShortCapability(c))
+			t.need("cap_add", policy.Grant{Caps: []string{policy.ShortCapability(c)}})
 		}
 		if !slices.Contains(held, c) {
 			t.failf("cap_add: the Nomad agent itself lacks %s: remove it, or widen the agent's capability bounding set", c)
@@ -104,7 +104,7 @@ func (t *translation) securityOption(option string) (err error) {
 	default:
 		return errors.New("want no-new-privileges, seccomp=…, apparmor=…, label=disable or systempaths=unconfined")
 	}
-	t.needs.Privileged = true
+	t.need("security_opt", policy.Grant{Privileged: true})
 	return err
 }
 

@@ -56,7 +56,7 @@ type translation struct {
 	*Plan
 	node  *config.Node
 	nomad *proto.TaskConfig
-	needs policy.Grant
+	needs policy.Needs
 	errs  []error
 }
 
@@ -77,10 +77,17 @@ func Task(node *config.Node, nomad *proto.TaskConfig, keys *config.Task) (*Plan,
 	if len(t.errs) == 0 {
 		t.errs = append(t.errs, t.Pod.Settings.Admit(t.Task, privilege.WallSupported()))
 	}
-	if err := errors.Join(append(t.errs, policy.Check(node.Grants, t.Pod.Namespace, t.needs))...); err != nil {
+	if err := errors.Join(append(t.errs, t.checkNeeds())...); err != nil {
 		return nil, err
 	}
 	return t.Plan, nil
+}
+
+// need notes a grant, and the key of the job that calls for it.
+func (t *translation) need(key string, grant policy.Grant) { t.needs.Add(key, grant) }
+
+func (t *translation) checkNeeds() error {
+	return t.needs.Check(t.node.Grants, t.Pod.Namespace, t.node.DataDir, filepath.Dir(t.Pod.AllocDir))
 }
 
 func (t *translation) failf(format string, args ...any) {
@@ -127,15 +134,15 @@ func (t *translation) pod() {
 		t.Pod.Hostname = name
 	}
 
-	t.needs.Trace = settings.Trace
+	t.need("podns_trace", policy.Grant{Trace: settings.Trace})
 	for _, network := range settings.Networks {
-		t.needs.Networks = append(t.needs.Networks, network.Name)
+		t.need("podns_networks", policy.Grant{Networks: []string{network.Name}})
 	}
 	for _, upstream := range settings.Upstreams {
-		t.needs.Lookups = append(t.needs.Lookups, cmp.Or(upstream.Namespace, strings.ToLower(namespace)))
+		t.need("podns_upstreams", policy.Grant{Lookups: []string{cmp.Or(upstream.Namespace, strings.ToLower(namespace))}})
 	}
 	// In the catalog, "*" means whatever is granted.
-	t.needs.Lookups = append(t.needs.Lookups, slices.DeleteFunc(slices.Clone(settings.Catalog), func(name string) bool { return name == "*" })...)
+	t.need("podns_catalog", policy.Grant{Lookups: slices.DeleteFunc(slices.Clone(settings.Catalog), func(name string) bool { return name == "*" })})
 }
 
 // defaultHostname makes one DNS label of a group's name, which may be any text.

@@ -1,0 +1,82 @@
+package policy
+
+import (
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"podns/internal/paths"
+)
+
+// These lists only inform an operator, and decide nothing. They hold the well-known
+// ways to the node's root, and cannot hold all.
+var (
+	// dac_read_search opens any file of a filesystem by its handle.
+	rootCaps    = []string{"sys_admin", "sys_module", "sys_rawio", "dac_read_search", "bpf"}
+	networkCaps = []string{"net_admin", "net_raw"}
+
+	// All in these is a secret, or a socket that obeys root. ":ro" protects neither.
+	secretPaths = []string{
+		"/etc/nomad.d", "/etc/podns", "/etc/shadow", "/etc/ssh", "/root",
+		"/opt/nomad/data/client", "/var/lib/nomad/client", "/var/lib/docker",
+		"/run/podns", "/run/containerd", "/run/dbus", "/run/podman", "/run/systemd/private",
+	}
+	// These hold the agent's plugin sockets, the disks and each process's root, among harmless things.
+	mixedPaths = []string{"/tmp", "/dev", "/proc"}
+	// The node's root runs, or obeys, what is written in these.
+	trustedPaths = []string{
+		"/bin", "/boot", "/lib", "/lib64", "/sbin", "/usr", "/proc", "/sys", "/opt/cni", "/opt/nomad/data/plugins",
+		"/etc/cron.d", "/etc/crontab", "/etc/ld.so.preload", "/etc/passwd", "/etc/profile.d", "/etc/sudoers", "/etc/sudoers.d",
+		"/etc/systemd", "/etc/udev", "/run/systemd/system", "/run/udev", "/var/spool/cron",
+	}
+	rawStorage = regexp.MustCompile(`^/dev/(k?mem$|[hsv]d[a-z]|xvd[a-z]|nvme\d|mmcblk\d|md\d|dm-\d|mapper|disk)`)
+)
+
+// risk says what g gives away beyond the obvious, or nothing. sum is all that the
+// namespace would have with it.
+func (g Grant) risk(sum Grant, stateDirs []string) string {
+	const node, maxNamed = "gives away the node", 3
+	if g.Privileged {
+		return "privileged " + node
+	}
+	hostPIDs := func(g Grant) bool { return matches(g.HostNamespaces, "pid") }
+	traces := matches(sum.Caps, "sys_ptrace")
+	var named []string
+	for _, c := range g.Caps {
+		if slices.Contains(rootCaps, c) || c == "sys_ptrace" && (sum.Trace || hostPIDs(sum)) {
+			named = append(named, c)
+		}
+	}
+	for _, entry := range g.HostPaths {
+		if opensNode(entry, stateDirs) {
+			named = append(named, fmt.Sprintf("%.80q", entry))
+		}
+	}
+	switch {
+	case len(named) > maxNamed:
+		return fmt.Sprintf("each of %s and %d more %s", strings.Join(named[:maxNamed], ", "), len(named)-maxNamed, node)
+	case len(named) > 1:
+		return "each of " + strings.Join(named, ", ") + " " + node
+	case len(named) == 1:
+		return named[0] + " " + node
+	case traces && (g.Trace || hostPIDs(g)):
+		return "together with sys_ptrace, that " + node
+	case hostPIDs(g):
+		return "that gives away the secrets of every task on the node"
+	case slices.ContainsFunc(g.Caps, func(c string) bool { return slices.Contains(networkCaps, c) }):
+		return "that gives away the node's network, which any job may join"
+	}
+	return ""
+}
+
+func opensNode(entry string, stateDirs []string) bool {
+	path, readOnly := splitPath(entry)
+	holds := func(dirs []string) bool {
+		return slices.ContainsFunc(dirs, func(dir string) bool { return paths.Covers([]string{path}, dir) })
+	}
+	overlaps := func(dirs []string) bool { return holds(dirs) || paths.Covers(dirs, path) }
+	return overlaps(secretPaths) || overlaps(stateDirs) || holds(mixedPaths) || !readOnly && overlaps(trustedPaths) ||
+		filepath.Base(path) == "docker.sock" || rawStorage.MatchString(path)
+}
