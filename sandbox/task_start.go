@@ -142,7 +142,7 @@ func (t *Task) recordSpec(task *spec.Task) error {
 	if t.pod.network().Kind == network.Own {
 		for _, other := range t.pod.tasks {
 			if ports := spec.Clashes(task.Published(), other.record.Ports); other != t && len(ports) > 0 {
-				return final.Errorf("tasks %q and %q both publish port %d of the pod's network, which they share: give one another \"to\" port, or move it to its own group",
+				return final.Errorf("tasks %q and %q both publish port %d of the pod's network, which they share: give one another \"to\" port and make its program listen on that port, or move it to its own group",
 					other.record.Name, t.record.Name, ports[0])
 			}
 		}

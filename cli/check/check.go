@@ -4,6 +4,7 @@
 package check
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -58,12 +59,14 @@ func Command() *cobra.Command {
 		node   command.Node
 		out    command.Output
 		loader loader
+		strict bool
 	)
 	cmd := &cobra.Command{
 		Use:   "check JOB...",
 		Short: "Tell whether a job's tasks would run under podns",
 		Long: `Check the podns tasks of a job before Nomad places it, and tell for each docker
-and exec task what it would take to move it. The exit code is 3 if a task would not run.
+and exec task what it would take to move it. The exit code is 3 if a task would not run,
+and with --strict also if there is a note.
 
 JOB is a file in HCL or JSON, - for standard input, or the id of a registered job.
 HCL is parsed by the agent at NOMAD_ADDR, with NOMAD_TOKEN and the other variables
@@ -81,14 +84,17 @@ of the nomad command. Grants are those of this machine's client, or of --config.
 			if err != nil {
 				return err
 			}
+			a = cmp.Or(a, &agent.Agent{})
 			var reports []report
 			for _, source := range sources {
 				r := report{Source: source, Subjects: []subject{}}
 				if j, err := loader.load(cmd.Context(), source); err != nil {
 					r.Error = err.Error()
 				} else {
-					r.Job, r.Subjects = j.ID, judge(plugin, j)
-					r.OK = !slices.ContainsFunc(r.Subjects, func(s subject) bool { return s.Level == command.Fail })
+					r.Job, r.Subjects = j.ID, judge(plugin, a, j)
+					r.OK = !slices.ContainsFunc(r.Subjects, func(s subject) bool {
+						return s.Level == command.Fail || strict && s.Level == command.Warn
+					})
 				}
 				reports = append(reports, r)
 			}
@@ -101,6 +107,7 @@ of the nomad command. Grants are those of this machine's client, or of --config.
 	node.RegisterConfig(cmd)
 	out.Register(cmd)
 	loader.register(cmd)
+	cmd.Flags().BoolVar(&strict, "strict", false, "fail on notes too")
 	return cmd
 }
 
@@ -132,11 +139,14 @@ func printReports(reports []report, a *agent.Agent) {
 				fmt.Printf("%s- %s%s\n", indent, note, command.Lines(f.Message, indent+"  "))
 			}
 		}
+		if !r.OK && !slices.ContainsFunc(r.Subjects, func(s subject) bool { return s.Level == command.Fail }) {
+			fmt.Println("  With --strict, these notes fail the job.")
+		}
 		fmt.Println()
 	}
 	switch {
 	case !slices.ContainsFunc(reports, func(r report) bool { return r.Error == "" }):
-	case a == nil || a.PluginFile == "":
+	case a.PluginFile == "":
 		fmt.Println("Judged by the plugin's defaults, which grant nothing. Name a client's configuration with --config.")
 	default:
 		fmt.Printf("Judged by the plugin block in %s.\n", a.PluginFile)

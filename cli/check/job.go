@@ -21,8 +21,11 @@ type group struct {
 	Meta     map[string]string
 	Networks []network
 	Services []service
-	Volumes  map[string]struct{ Type, Source string }
-	Tasks    []task
+	Volumes  map[string]struct {
+		Type, Source string
+		ReadOnly     bool
+	}
+	Tasks []task
 }
 
 type network struct {
@@ -58,6 +61,10 @@ type task struct {
 	VolumeMounts             []struct {
 		Volume, Destination, PropagationMode string
 		ReadOnly                             bool
+	}
+	Templates []struct {
+		DestPath, Perms string
+		UID, GID        *int
 	}
 	Resources struct {
 		CPU, MemoryMB, MemoryMaxMB int64

@@ -2,10 +2,12 @@ package check
 
 import (
 	"errors"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"podns/cli/command"
+	"podns/cluster/agent"
 	"podns/driver"
 	"podns/driver/config"
 	"podns/driver/policy"
@@ -26,12 +28,12 @@ const unchecked = "not checked, since only the node can fill in the value: "
 func movable(driver string) bool { return driver == podns || driver == docker || driver == exec }
 
 // judge takes every docker and exec task for one that has moved to podns.
-func judge(node *config.Node, j *job) []subject {
+func judge(node *config.Node, client *agent.Agent, j *job) []subject {
 	whole := newSubject("", "", "")
 	whole.checkPlacement(j.placement)
 	subjects := []*subject{whole}
 	for _, g := range j.TaskGroups {
-		p := pod{node: node, job: j, group: &g}
+		p := pod{node: node, client: client, job: j, group: &g}
 		subjects = append(subjects, p.judge()...)
 	}
 	var told []subject
@@ -45,9 +47,10 @@ func judge(node *config.Node, j *job) []subject {
 
 // pod is a group that is being judged.
 type pod struct {
-	node  *config.Node
-	job   *job
-	group *group
+	node   *config.Node
+	client *agent.Agent
+	job    *job
+	group  *group
 
 	planned []plannedTask
 }
@@ -108,10 +111,7 @@ func (p *pod) checkTask(s *subject, t *task) {
 	}
 	plan, err := translate.Task(p.node, nomad, &keys)
 	if err != nil {
-		s.noteErrors(err)
-		if refusal, ok := errors.AsType[*policy.Refusal](err); ok {
-			s.explainWriteGrants(keys.Volumes, refusal.Lacks.HostPaths)
-		}
+		p.noteFailure(s, err, &keys)
 		return
 	}
 	for _, notice := range plan.Notices {
@@ -121,7 +121,20 @@ func (p *pod) checkTask(s *subject, t *task) {
 		s.notef(command.Warn, "%s", notice)
 	}
 	s.checkCommand(plan.Task)
+	p.checkCapabilities(s, plannedTask{t, plan})
 	p.checkSiblings(s, plannedTask{t, plan})
+}
+
+// noteFailure adds to a refusal what the driver cannot tell from a made-up placement.
+func (p *pod) noteFailure(s *subject, err error, keys *config.Task) {
+	refusal, refused := errors.AsType[*policy.Refusal](err)
+	if dir := p.client.DataDir; refused && dir != "" {
+		refusal.StateDirs = append(refusal.StateDirs, filepath.Join(dir, "alloc"), filepath.Join(dir, "client"))
+	}
+	s.noteErrors(err)
+	if refused {
+		s.explainWriteGrants(keys.Volumes, refusal.Lacks.HostPaths)
+	}
 }
 
 // noteErrors notes each of the driver's errors by itself.
@@ -153,7 +166,7 @@ func (p *pod) checkSiblings(s *subject, t plannedTask) {
 			continue
 		}
 		for _, port := range spec.Clashes(t.Task.Published(), other.Task.Published()) {
-			s.notef(command.Fail, `task %q also publishes port %d, and a pod's tasks share one network: give one another "to" port, or move it to its own group`,
+			s.notef(command.Fail, `task %q also publishes port %d, and a pod's tasks share one network: give one another "to" port and make its program listen on that port, or move it to its own group`,
 				other.Name, port)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"podns/cli/command"
+	"podns/cluster/agent"
 	"podns/driver/config"
 	"podns/test/testenv"
 )
@@ -26,7 +27,7 @@ func TestNamesAndNodesThatTheDriverRefusesFail(t *testing.T) {
 			"Tasks": [{"Driver": "podns", "Config": {"image": "app"}, %s}]
 		}]}`, fields))
 		testenv.Must(t, err)
-		subjects := judge(node, j)
+		subjects := judge(node, &agent.Agent{}, j)
 		if len(subjects) != 1 || subjects[0].Level != command.Fail || len(subjects[0].Findings) != 1 {
 			t.Fatalf("a task with %s is judged %v", fields, subjects)
 		}

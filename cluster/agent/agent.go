@@ -35,6 +35,7 @@ type Agent struct {
 	CNIPath      []string
 	CNIConfigDir string
 	BridgeSubnet string
+	HostVolumes  map[string]string // the paths of those in the files, by name
 	Consul       cluster.Endpoint
 
 	// PluginFile holds the `plugin "podns"` block that applies, if there is one,
@@ -122,6 +123,7 @@ func (p process) load() (*Agent, error) {
 	if a.PluginDir == "" && a.DataDir != "" {
 		a.PluginDir = filepath.Join(a.DataDir, "plugins")
 	}
+	a.HostVolumes = files.hostVolumes()
 	a.PluginFile, a.PluginConfig = files.plugin("podns")
 
 	consul := func(key, variable string) string {

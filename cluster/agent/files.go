@@ -109,6 +109,20 @@ func (all files) text(path ...string) (text string) {
 	return text
 }
 
+func (all files) hostVolumes() (paths map[string]string) {
+	for _, f := range all {
+		for _, volumes := range blocks(f.body, "client", "host_volume") {
+			if paths == nil {
+				paths = map[string]string{}
+			}
+			for name := range volumes {
+				paths[name] = all.text("client", "host_volume", name, "path")
+			}
+		}
+	}
+	return paths
+}
+
 // plugin follows Nomad, where a later config block replaces an earlier one whole.
 func (all files) plugin(name string) (path string, config body) {
 	for _, f := range all {

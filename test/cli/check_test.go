@@ -49,12 +49,12 @@ func TestCheck(t *testing.T) {
 		"engine key":   {group(task("t", "docker", image+`volume_driver = "nfs"`)), problems, []string{"needs changes", "volume_mount"}},
 		"grants": {
 			group(task("t", "docker", image+"cap_add = [\"net_admin\"]\nvolumes = [\"/etc:/host:ro\"]")),
-			problems, []string{"allow {", `caps = ["net_admin"]`, `host_paths = ["/etc:ro"]`},
+			problems, []string{"cap_add needs", "volumes needs", `"/etc:ro" gives away the node`, "allow {", `caps = ["net_admin"]`, `host_paths = ["/etc:ro"]`},
 		},
 		"root":      {group(task("t", "exec", `command = "id"`, `user = "root"`)), problems, []string{"root = true"}},
 		"meta":      {group(`meta { podns_shares = "all" }` + "\n" + task("t", "podns", image)), problems, []string{`did you mean "podns_share"`}},
 		"disagree":  {group(task("a", "podns", image) + task("b", "podns", image, `meta { podns_share = "all" }`)), problems, []string{"disagree on podns_share"}},
-		"same port": {group(twoTo80 + task("a", "docker", image+`ports = ["a"]`) + task("b", "docker", image+`ports = ["b"]`)), problems, []string{"also publishes port 80"}},
+		"same port": {group(twoTo80 + task("a", "docker", image+`ports = ["a"]`) + task("b", "docker", image+`ports = ["b"]`)), problems, []string{"also publishes port 80", "make its program listen on that port"}},
 		"no port":   {group(task("t", "docker", image+`ports = ["http"]`)), problems, []string{`has no port "http"`}},
 		"variables of the node": {
 			group(task("t", "docker", "image = \"r/${attr.cpu.arch}\"\nhostname = \"${node.unique.name}\"\nwork_dir = \"${NOMAD_TASK_DIR}\"")),
@@ -70,11 +70,15 @@ func TestCheck(t *testing.T) {
 			group("constraint {\nattribute = \"${attr.driver.docker.version}\"\noperator = \"is_set\"\n}\n" + task("t", "docker", image)),
 			0, []string{"${attr.driver.docker.version} ties placement"},
 		},
-		"docker.sock": {group(task("t", "docker", image+`volumes = ["/var/run/docker.sock:/s"]`)), problems, []string{"mounts docker.sock"}},
-		"hostname":    {group("network {\nmode = \"bridge\"\nhostname = \"db\"\n}\n" + task("t", "docker", image)), problems, []string{`podns_hostname = "db"`}},
-		"bad HCL":     {`job "j" {`, failed, []string{"Unclosed"}},
-		"no name":     {`{"ID": "j", "TaskGroups": [{"Tasks": []}]}`, failed, []string{"give every group a name"}},
-		"empty":       {"", failed, nil},
+		"docker.sock": {group(task("t", "docker", image+`volumes = ["/srv/granted/docker.sock:/s"]`)), problems, []string{"mounts docker.sock", "no Docker Engine listens"}},
+		"template of root's": {
+			group(task("t", "exec", `command = "id"`, "template {\ndata = \"x\"\ndestination = \"secrets/key\"\nperms = \"600\"\n}")),
+			0, []string{`cannot read the template "secrets/key"`},
+		},
+		"hostname": {group("network {\nmode = \"bridge\"\nhostname = \"db\"\n}\n" + task("t", "docker", image)), problems, []string{`podns_hostname = "db"`}},
+		"bad HCL":  {`job "j" {`, failed, []string{"Unclosed"}},
+		"no name":  {`{"ID": "j", "TaskGroups": [{"Tasks": []}]}`, failed, []string{"give every group a name"}},
+		"empty":    {"", failed, nil},
 		"from Windows": {
 			"\ufeff" + strings.ReplaceAll(group(bridge+task("t", "podns", image)), "\n", "\r\n"), 0, []string{"is valid"},
 		},
@@ -85,6 +89,20 @@ func TestCheck(t *testing.T) {
 	t.Run("namespace", func(t *testing.T) {
 		job := group(task("t", "podns", image+`volumes = ["/srv/granted:/a"]`))
 		check(t, node, job, "--namespace", "other").want(t, problems, `namespaces = ["other"]`)
+	})
+	t.Run("strict", func(t *testing.T) {
+		check(t, node, group(task("t", "exec", `command = "/bin/true"`)), "--strict").want(t, 0)
+		noted := group(task("t", "exec", `command = "/opt/app/run"`))
+		check(t, node, noted, "--strict").want(t, problems, "note: ", "these notes fail the job")
+		check(t, node, noted, "--strict", "--json").want(t, problems, `"ok": false`)
+	})
+	t.Run("unknown key of the plugin", func(t *testing.T) {
+		config := filepath.Join(t.TempDir(), "client.hcl")
+		testenv.Must(t, os.WriteFile(config, []byte(`plugin "podns" { config { images { allowed_registries = ["r.test"] } } }`), 0o600))
+		o := check(t, node, group(task("t", "podns", image)), "--config", config).want(t, failed, `unknown key "images.allowed_registries"`)
+		if strings.Contains(o.Stderr, "insecure") {
+			t.Errorf("the advice weakens the node: %s", o.Stderr)
+		}
 	})
 	t.Run("variables", func(t *testing.T) {
 		job := "variable \"caps\" { type = list(string) }\nvariable \"image\" {}\n" + group(task("t", "podns", "image = var.image\ncap_add = var.caps"))
