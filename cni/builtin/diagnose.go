@@ -1,6 +1,7 @@
 package builtin
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -9,6 +10,9 @@ import (
 	"podns/cni/builtin/rules"
 	"podns/cni/builtin/sysctl"
 )
+
+// ErrNotRepaired is the remedy in those of [Network.Diagnose]'s errors that [Network.Watch] mends.
+var ErrNotRepaired = errors.New("the driver repairs this within seconds: start Nomad, or see in its log what keeps undoing it")
 
 // Diagnose returns all that keeps, or will keep, the network from working, each with
 // its remedy. It changes neither links nor rules.
@@ -50,11 +54,10 @@ func (b *bridge) diagnose(found *findings) error {
 	if err != nil {
 		return err
 	}
-	const remedy = "restart Nomad, since the driver repairs this when it starts, and after a firewall reload"
 	if err := b.checkAll(leases); err != nil {
-		found.add(fmt.Errorf("bridge %q: %w: %s; look for what undoes it", b.name, err, remedy))
+		found.add(fmt.Errorf("bridge %q: %w: %w", b.name, err, ErrNotRepaired))
 	}
-	found.add(b.rules.DiagnoseFirewalls(remedy)...)
+	found.add(b.rules.DiagnoseFirewalls(ErrNotRepaired)...)
 
 	var dead []string
 	for _, l := range leases {

@@ -155,7 +155,7 @@ func (r *request) check() error {
 		if err := b.prepare(settings); err != nil {
 			return err
 		}
-		return cmp.Or(b.checkPod(l, p), b.forward(l.Bindings))
+		return cmp.Or(b.links.Reconnect(vethOf(l)), b.checkPod(l, p), b.forward(l.Bindings))
 	})
 	return cmp.Or(err, unknown)
 }

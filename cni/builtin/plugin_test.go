@@ -124,7 +124,10 @@ func TestCheckRepairsTheHostAndJudgesThePod(t *testing.T) {
 	wantCode(t, err, types.ErrUnknownContainer, "not on network")
 	mustPlugin(t, "ADD", "pod", ns, nomadPorts(8080))
 	serve(t, ns, ":80", "pod")
-	for _, harm := range []string{"nft flush ruleset", "nft flush map inet podns_podns0 ports4", "ip link del podns0"} {
+	for _, harm := range []string{
+		"nft flush ruleset", "nft flush map inet podns_podns0 ports4", "ip link del podns0",
+		"ip addr flush dev podns0", "ip link set " + hostEnd("pod") + " nomaster down",
+	} {
 		sh(t, harm)
 		mustPlugin(t, "CHECK", "pod", ns, nomadPorts(8080))
 		answers(t, hostNS, "127.0.0.1:8080", "pod")

@@ -41,20 +41,35 @@ func (b *bridge) prepare(s Settings) error {
 	return b.setUp(s)
 }
 
-// checkHost finds the bridge, and returns what is amiss with it or with its rules.
-func (b *bridge) checkHost() error {
+// checkBridge finds the bridge, and returns what is amiss with it.
+func (b *bridge) checkBridge() error {
 	if err := b.links.Find(); err != nil {
 		return err
 	}
-	return cmp.Or(link.CheckForwarding(b.setup.Subnets), b.rules.CheckChains(b.setup.Subnets))
+	return b.links.CheckGateways(b.setup.Subnets)
 }
 
-// checkAll is [bridge.checkHost] and, at a cost that grows with them, every pod's ports.
-func (b *bridge) checkAll(leases []*lease.Lease) error {
-	if err := b.checkHost(); err != nil {
+// checkHost is [bridge.checkBridge] and the rules that all pods share.
+func (b *bridge) checkHost() error {
+	return cmp.Or(b.checkBridge(), link.CheckForwarding(b.setup.Subnets), b.rules.CheckChains(b.setup.Subnets))
+}
+
+// checkLinks is [bridge.checkBridge] and every pod's veth.
+func (b *bridge) checkLinks(leases []*lease.Lease) error {
+	if err := b.checkBridge(); err != nil {
 		return err
 	}
-	return b.rules.CheckPorts(lease.Bindings(leases))
+	for _, l := range leases {
+		if err := b.links.CheckPlugged(l.ID); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkAll is [bridge.checkHost] and, at a cost that grows with them, every pod's veth and ports.
+func (b *bridge) checkAll(leases []*lease.Lease) error {
+	return cmp.Or(b.checkLinks(leases), b.checkHost(), b.rules.CheckPorts(lease.Bindings(leases)))
 }
 
 // setUp builds, or rebuilds, all that pods share. Pods from earlier settings keep
@@ -79,7 +94,7 @@ func (b *bridge) setUp(s Settings) error {
 		return err
 	}
 	for _, l := range leases {
-		if err := b.links.Reconnect(l.ID); err != nil {
+		if err := b.links.Reconnect(vethOf(l)); err != nil {
 			return err
 		}
 	}

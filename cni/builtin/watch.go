@@ -1,6 +1,7 @@
 package builtin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -12,23 +13,27 @@ import (
 )
 
 const (
-	// settle lets a firewall finish its reload, and bounds the work when rules churn.
+	// settle lets a firewall or a network manager finish, and bounds the work when they churn.
 	settle = 500 * time.Millisecond
 	// pollInterval is for legacy iptables, which sends no events, and for retries.
 	pollInterval = 3 * time.Second
 )
 
-// Watch puts back what a firewall reload takes away, for every bridge in use on the
-// node, until ctx ends. It tells log of each repair and failure, in one line.
+// Watch puts back what a firewall or a network manager takes away, for every bridge in use
+// on the node, until ctx ends. It tells log of each repair and failure, in one line.
 func (n *Network) Watch(ctx context.Context, log func(message string)) {
-	changed := make(chan struct{}, 1)
-	var listener sync.WaitGroup
-	defer listener.Wait()
-	listener.Go(func() {
-		if err := rules.Listen(ctx, changed); ctx.Err() == nil {
-			log(fmt.Sprintf("cannot watch nftables, so flushed rules will return only with the next pod: %v", err))
-		}
-	})
+	var listeners sync.WaitGroup
+	defer listeners.Wait()
+	start := func(what string, listen func(context.Context, chan<- struct{}) error) <-chan struct{} {
+		changed := make(chan struct{}, 1)
+		listeners.Go(func() {
+			if err := listen(ctx, changed); ctx.Err() == nil {
+				log(fmt.Sprintf("cannot watch the host's %s, so damage to them may last until Nomad restarts: %v", what, err))
+			}
+		})
+		return changed
+	}
+	rulesChanged, linksChanged := start("nftables rules", rules.Listen), start("links", link.Listen)
 
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
@@ -41,16 +46,19 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-changed:
+		case <-rulesChanged:
+		case <-linksChanged:
+			// Each pod that ends comes this way, so see first whether there is anything to do.
+			if !pause(ctx) || eachBridge((*bridge).checkLinksInUse) == nil {
+				continue
+			}
 		case <-poll.C:
 			if !acted && failure == "" && rules.ReadLegacyShape() == legacy {
 				continue
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !pause(ctx) {
 			return
-		case <-time.After(settle):
 		}
 		legacy, acted = rules.ReadLegacyShape(), false
 		report := func(message string) {
@@ -64,6 +72,24 @@ func (n *Network) Watch(ctx context.Context, log func(message string)) {
 			log("cannot repair the built-in network: " + failure)
 		}
 	}
+}
+
+// pause lets things settle, and reports whether ctx lasted.
+func pause(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(settle):
+		return true
+	}
+}
+
+func (b *bridge) checkLinksInUse() error {
+	if !b.setup.ready() {
+		return nil
+	}
+	leases, err := b.leases.All()
+	return cmp.Or(err, b.checkLinks(leases))
 }
 
 func (b *bridge) repair(log func(string)) error {

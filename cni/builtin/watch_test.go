@@ -2,11 +2,13 @@ package builtin
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"podns/cni/builtin/link"
 	"podns/cni/builtin/sysctl"
 	"podns/test/testenv"
 )
@@ -52,6 +54,63 @@ func TestWatchRestoresFlushedRules(t *testing.T) {
 		answers(t, outside, hostIP6+":8080", "web")
 	}
 	testenv.Must(t, errors.Join(n.Diagnose()...))
+}
+
+func hostEnd(id string) string {
+	_, outer, _ := link.Veth{PodID: id, Addrs: Defaults().pool().Addresses(0)}.Describe(DefaultBridge)
+	return outer.Name
+}
+
+// linkDamage is what network managers do to links that they take for their own.
+var linkDamage = []struct{ command, want string }{
+	{"ip addr flush dev podns0", "lost the address 10.88.0.1/24"},
+	{"ip -6 addr flush dev podns0 scope link", "lost the address fe80::1/64"},
+	{"ip route flush dev podns0", "lost its route to 10.88.0.0/24"},
+	{"ip route del fd00:88::/64", "lost its route to fd00:88::/64"},
+	{"ip link set podns0 down", "the bridge is down"},
+	{"ip link del podns0", "find the bridge"},
+	{"ip link set " + hostEnd("web") + " nomaster", `of pod "web", is not in the bridge`},
+	{"ip link add other type bridge; ip link set " + hostEnd("web") + " master other", `of pod "web", is not in the bridge`},
+	{"ip link set " + hostEnd("web") + " down", `of pod "web", is down`},
+}
+
+func TestWatchRestoresLinks(t *testing.T) {
+	freshHost(t)
+	outside := outsideHost(t)
+	n := New(dualStack())
+	web, _ := addPod(t, n, "web", both(8080, 80)...)
+	log := watch(t, n)
+	for _, damage := range linkDamage {
+		// Under the lock, since a repair would otherwise race with a command of several steps.
+		testenv.Must(t, eachBridge(func(b *bridge) error {
+			sh(t, damage.command)
+			var found findings
+			err := b.diagnose(&found)
+			wantError(t, errors.Join(found...), damage.want, ErrNotRepaired.Error())
+			return err
+		}))
+		wantLog(t, log, damage.want)
+		testenv.Must(t, errors.Join(n.Diagnose()...))
+		for _, from := range []string{outside, web} {
+			answers(t, from, hostIP4+":8080", "web")
+			answers(t, from, hostIP6+":8080", "web")
+		}
+		answers(t, hostNS, "127.0.0.1:8080", "web")
+	}
+}
+
+func TestNewPodRestoresTheBridge(t *testing.T) {
+	freshHost(t)
+	outside := outsideHost(t)
+	n := New(dualStack())
+	addPod(t, n, "web")
+	for i, damage := range linkDamage {
+		sh(t, damage.command)
+		id := fmt.Sprint("pod", i)
+		addPod(t, n, id, both(8080, 80)...)
+		answers(t, outside, hostIP4+":8080", id)
+		answers(t, outside, hostIP6+":8080", id)
+	}
 }
 
 func TestDeletedBridgeGivesWayToOneOfAnotherName(t *testing.T) {

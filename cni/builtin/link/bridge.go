@@ -71,31 +71,12 @@ func (b *Bridge) Make(mtu int, subnets, earlier []netip.Prefix) error {
 		tuneIPv6(b.name, hasIPv6(subnets)),
 		b.setGateways(subnets, earlier),
 		b.host.LinkSetUp(b.link),
+		b.restoreRoutes(subnets),
 	)
 	if err != nil {
 		return fmt.Errorf("configure the bridge: %w", err)
 	}
 	return nil
-}
-
-func (b *Bridge) setGateways(subnets, earlier []netip.Prefix) error {
-	var errs []error
-	for _, old := range earlier {
-		if !slices.Contains(subnets, old) {
-			err := b.host.AddrDel(b.link, netlinkAddr(podnet.Gateway(old), old.Bits()))
-			if !errors.Is(err, unix.EADDRNOTAVAIL) {
-				errs = append(errs, err)
-			}
-		}
-	}
-	for _, subnet := range subnets {
-		errs = append(errs, b.host.AddrReplace(b.link, netlinkAddr(podnet.Gateway(subnet), subnet.Bits())))
-	}
-	if hasIPv6(subnets) {
-		// The source of neighbour solicitations for forwarded packets.
-		errs = append(errs, b.host.AddrReplace(b.link, netlinkAddr(netip.MustParseAddr("fe80::1"), 64)))
-	}
-	return errors.Join(errs...)
 }
 
 // RouteLoopback lets the host reach ports at 127.0.0.1. It is safe only once a rule

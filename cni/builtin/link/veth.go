@@ -35,10 +35,13 @@ func (v Veth) Describe(bridge string) (master, outer, inner Interface) {
 	return Interface{bridge, hardwareAddr(bridge)}, Interface{name, hardwareAddr(name)}, Interface{v.Interface, v.mac()}
 }
 
-// vethName is that of the host's end. Network managers leave "veth" links alone.
+// VethPattern is a glob for the host's ends. Docker's and the CNI plugins' have shorter names.
+const VethPattern = "veth???????????"
+
+// vethName is that of the host's end. Some network managers leave "veth" links alone unasked.
 func vethName(bridge, podID string) string {
 	sum := sha256.Sum256([]byte(bridge + "/" + podID))
-	return "veth" + hex.EncodeToString(sum[:])[:11]
+	return ("veth" + hex.EncodeToString(sum[:]))[:len(VethPattern)]
 }
 
 // mac follows from the address, so that neighbours' caches are right after its reuse.
@@ -66,24 +69,33 @@ func (b *Bridge) Connect(v Veth, p *Pod, mtu int) error {
 	}
 	failpoint.Hit("builtin.linked")
 
-	// A bridge port needs no addresses or routes, and each would slow the next link down.
-	if err := sysctl.Set("ipv6/conf/"+attrs.Name+"/disable_ipv6", "1"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := b.plug(veth); err != nil {
 		return err
-	}
-	if err := b.host.LinkSetMaster(veth, b.link); errors.Is(err, unix.EXFULL) {
-		return errors.New("the bridge is full: Linux allows it 1023 pods")
-	} else if err != nil {
-		return fmt.Errorf("add %s to the bridge: %w", attrs.Name, err)
-	}
-	// With br_netfilter, a pod's packet to its own host port is bridged straight back.
-	if err := errors.Join(b.host.LinkSetHairpin(veth, true), b.host.LinkSetUp(veth)); err != nil {
-		return fmt.Errorf("configure %s: %w", attrs.Name, err)
 	}
 	if err := p.configure(v); err != nil {
 		return fmt.Errorf("configure the pod's %s: %w", v.Interface, err)
 	}
 	failpoint.Hit("builtin.configured")
 	return b.announce(v, veth)
+}
+
+// plug makes the host's end of a veth a working port of the bridge.
+func (b *Bridge) plug(veth netlink.Link) error {
+	name := veth.Attrs().Name
+	// A bridge port needs no addresses or routes, and each would slow the next link down.
+	if err := sysctl.Set("ipv6/conf/"+name+"/disable_ipv6", "1"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := b.host.LinkSetMaster(veth, b.link); errors.Is(err, unix.EXFULL) {
+		return errors.New("the bridge is full: Linux allows it 1023 pods")
+	} else if err != nil {
+		return fmt.Errorf("add %s to the bridge: %w", name, err)
+	}
+	// With br_netfilter, a pod's packet to its own host port is bridged straight back.
+	if err := errors.Join(b.host.LinkSetHairpin(veth, true), b.host.LinkSetUp(veth)); err != nil {
+		return fmt.Errorf("configure %s: %w", name, err)
+	}
+	return nil
 }
 
 // announce makes the pod reachable now rather than within a second.
@@ -127,12 +139,38 @@ func (b *Bridge) Check(v Veth, p *Pod) error {
 	return p.checkAddrs(v, inner)
 }
 
-// Reconnect puts a pod's veth back on a bridge that was deleted and made again.
-func (b *Bridge) Reconnect(podID string) error {
-	if veth, err := b.host.LinkByName(vethName(b.name, podID)); err == nil && veth.Attrs().MasterIndex == 0 {
-		if err := errors.Join(b.host.LinkSetMaster(veth, b.link), b.host.LinkSetHairpin(veth, true)); err != nil {
-			return fmt.Errorf("reconnect pod %q: %w", podID, err)
-		}
+// CheckPlugged returns an error if the host's end of a pod's veth is down or has left the
+// bridge. A veth that is gone cannot be mended, so that is no error.
+func (b *Bridge) CheckPlugged(podID string) error {
+	veth, err := b.host.LinkByName(vethName(b.name, podID))
+	switch {
+	case IsNotFound(err):
+		return nil
+	case err != nil:
+		return fmt.Errorf("find the veth of pod %q: %w", podID, err)
+	case veth.Attrs().MasterIndex != b.link.Attrs().Index:
+		return fmt.Errorf("%s, of pod %q, is not in the bridge", veth.Attrs().Name, podID)
+	case veth.Attrs().Flags&net.FlagUp == 0:
+		return fmt.Errorf("%s, of pod %q, is down", veth.Attrs().Name, podID)
+	default:
+		return nil
+	}
+}
+
+// Reconnect mends what [Bridge.CheckPlugged] finds.
+func (b *Bridge) Reconnect(v Veth) error {
+	if b.CheckPlugged(v.PodID) == nil {
+		return nil
+	}
+	veth, err := b.host.LinkByName(vethName(b.name, v.PodID))
+	if err == nil {
+		err = b.plug(veth)
+	}
+	if err == nil {
+		err = b.announce(v, veth)
+	}
+	if err != nil && !b.Gone(v.PodID) {
+		return fmt.Errorf("reconnect pod %q: %w", v.PodID, err)
 	}
 	return nil
 }

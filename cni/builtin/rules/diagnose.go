@@ -11,14 +11,14 @@ import (
 
 // DiagnoseFirewalls looks for iptables chains that [OpenFirewalls] would change, or cannot read.
 // It gives remedy for the first kind.
-func (t *Table) DiagnoseFirewalls(remedy string) (found []error) {
+func (t *Table) DiagnoseFirewalls(remedy error) (found []error) {
 	for _, f := range t.Firewalls() {
 		switch commands, err := f.missing(t.bridge); {
 		case errors.Is(err, errForeignChain) && !f.Legacy: // see DiagnoseForeignChains
 		case err != nil:
 			found = append(found, fmt.Errorf("the FORWARD chain may drop pods' traffic: %w: make sure that %s works", err, f))
 		case len(commands) > 0:
-			found = append(found, fmt.Errorf("the FORWARD chain of %s does not accept bridge %q: %s", f, t.bridge, remedy))
+			found = append(found, fmt.Errorf("the FORWARD chain of %s does not accept bridge %q: %w", f, t.bridge, remedy))
 		}
 	}
 	return found
