@@ -5,12 +5,14 @@ package install
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -55,6 +57,22 @@ func (s step) apply() error {
 	default:
 		return nil
 	}
+}
+
+// applyAll takes the steps. A network manager that cannot be reloaded holds up nothing:
+// it reads its file when it next starts.
+func applyAll(ctx context.Context, steps []step) error {
+	for _, s := range steps {
+		if err := s.apply(); err != nil {
+			return err
+		}
+		if m := s.file.manager; m != nil && s.changes() {
+			if err := m.Reload(ctx); err != nil {
+				fmt.Fprintln(os.Stderr, "podns:", err)
+			}
+		}
+	}
+	return nil
 }
 
 // installer is the flags of both commands.
@@ -102,8 +120,9 @@ func Install() *cobra.Command {
 		Use:   "install",
 		Short: "Put this binary and its configuration where Nomad looks for them",
 		Long: `Copy this binary into the agent's plugin_dir and its CNI plugin into cni_path, and
-add a plugin block and the cni/podns network unless they exist. Run it again from a
-new binary to upgrade. Running pods are not disturbed, and a file that you edited is kept.`,
+add a plugin block and the cni/podns network unless they exist. Tell systemd-networkd and
+NetworkManager to leave podns's links alone. Run it again from a new binary to upgrade.
+Running pods are not disturbed, and a file that you edited is kept.`,
 		Example: "  podns install --dry-run\n  podns install && systemctl restart nomad\n  podns install --config /srv/nomad/client.d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -111,12 +130,12 @@ new binary to upgrade. Running pods are not disturbed, and a file that you edite
 			if err != nil {
 				return err
 			}
-			files, err := layout(a)
+			files, err := i.layout(a)
 			if err != nil {
 				return err
 			}
 			needsEdit := a.PluginFile == "" && !canAddBlock(a)
-			if err := i.run(files, planInstall, `Restart the Nomad agent, then run "podns doctor". Running tasks are not disturbed.`); err != nil {
+			if err := i.run(cmd.Context(), files, planInstall, `Restart the Nomad agent, then run "podns doctor". Running tasks are not disturbed.`); err != nil {
 				return err
 			}
 			if needsEdit {
@@ -135,7 +154,7 @@ func planInstall(f file, present []byte, mode fs.FileMode) (action, string) {
 		return create, ""
 	case bytes.Equal(present, f.content) && (!f.isProgram() || mode&0o100 != 0):
 		return unchanged, ""
-	case f.isProgram():
+	case f.unedited(present):
 		return replace, ""
 	default:
 		return keep, "yours"
@@ -161,16 +180,16 @@ with its images, stays. Drain the node first: without the driver, nothing can st
 				return err
 			}
 			if !force {
-				if err := i.checkNoPods(a); err != nil {
+				if err := i.checkNoPods(cmd.Context(), a); err != nil {
 					return fmt.Errorf("%w\nTo uninstall all the same, pass --force", err)
 				}
 			}
-			files, err := layout(a)
+			files, err := i.layout(a)
 			if err != nil {
 				return err
 			}
 			slices.Reverse(files) // no configuration is left naming a binary that is gone
-			return i.run(files, planUninstall, "Restart the Nomad agent. The plugin's data_dir was left, and can then be deleted.")
+			return i.run(cmd.Context(), files, planUninstall, "Restart the Nomad agent. The plugin's data_dir was left, and can then be deleted.")
 		},
 	}
 	i.register(cmd)
@@ -178,12 +197,22 @@ with its images, stays. Drain the node first: without the driver, nothing can st
 	return cmd
 }
 
-func (i *installer) checkNoPods(a *agent.Agent) error {
+// drainPatience is for the last pods of a drain, which Nomad calls complete before they are gone.
+const drainPatience = 10 * time.Second
+
+func (i *installer) checkNoPods(ctx context.Context, a *agent.Agent) error {
 	plugin, err := i.node.Plugin(a)
 	if err != nil {
 		return err
 	}
-	pods, err := inspect.Pods(command.Dirs(plugin))
+	dirs := command.Dirs(plugin)
+	if a.PID != 0 {
+		command.Await(ctx, "the last pods to go", time.Now().Add(drainPatience), func() bool {
+			pods, _ := dirs.PodIDs()
+			return len(pods) == 0
+		})
+	}
+	pods, err := inspect.Pods(dirs)
 	if len(pods) > 0 {
 		return fmt.Errorf(`this node still has %s, which nothing could stop afterwards: run "nomad node drain -self -enable" first`, command.Count(len(pods), "pod"))
 	}
@@ -194,7 +223,7 @@ func planUninstall(f file, present []byte, _ fs.FileMode) (action, string) {
 	switch {
 	case present == nil:
 		return unchanged, "not there"
-	case f.isProgram() || bytes.Equal(present, f.content):
+	case f.unedited(present):
 		return remove, ""
 	default:
 		return keep, "yours: take podns out of it by hand"
@@ -202,7 +231,7 @@ func planUninstall(f file, present []byte, _ fs.FileMode) (action, string) {
 }
 
 // run plans every step before it takes the first. plan gets nil for a file that is missing.
-func (i *installer) run(files []file, plan func(f file, present []byte, mode fs.FileMode) (action, string), next string) error {
+func (i *installer) run(ctx context.Context, files []file, plan func(f file, present []byte, mode fs.FileMode) (action, string), next string) error {
 	var steps []step
 	for _, f := range files {
 		present, mode, err := f.read()
@@ -214,10 +243,8 @@ func (i *installer) run(files []file, plan func(f file, present []byte, mode fs.
 		steps = append(steps, s)
 	}
 	if !i.dryRun {
-		for _, s := range steps {
-			if err := s.apply(); err != nil {
-				return err
-			}
+		if err := applyAll(ctx, steps); err != nil {
+			return err
 		}
 	}
 	report := struct {

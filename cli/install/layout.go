@@ -1,6 +1,7 @@
 package install
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"podns/cli/install/unmanaged"
 	"podns/cluster/agent"
 	"podns/cni/builtin"
 	"podns/driver"
@@ -27,6 +29,18 @@ type file struct {
 	path    string
 	content []byte
 	mode    fs.FileMode
+	manager *unmanaged.Manager // if the file is a network manager's
+}
+
+func program(path string, content []byte) file {
+	return file{path: path, content: content, mode: 0o755}
+}
+
+func text(path, content string) file { return file{path: path, content: []byte(content), mode: 0o644} }
+
+// unedited reports whether present is what some install has written.
+func (f file) unedited(present []byte) bool {
+	return f.isProgram() || bytes.Equal(present, f.content) || f.manager != nil && f.manager.Unedited(present)
 }
 
 func (f file) isProgram() bool { return f.mode&0o100 != 0 }
@@ -45,31 +59,45 @@ func (f file) read() ([]byte, fs.FileMode, error) {
 
 // layout lists an agent's files, each after those that it names. Where the operator has
 // put one under another name or in another directory, that is the one.
-func layout(a *agent.Agent) ([]file, error) {
+func (i *installer) layout(a *agent.Agent) ([]file, error) {
 	binary, err := os.ReadFile("/proc/self/exe")
 	if err != nil {
 		return nil, fmt.Errorf("read this binary: %w", err)
 	}
-	whole := file{filepath.Join(a.PluginDir, driver.Name), binary, 0o755}
+	whole := program(filepath.Join(a.PluginDir, driver.Name), binary)
 	// Nomad runs the CNI plugin for every group, and the small executable starts sooner.
 	// A file that has other duties must stay whole.
-	plugin := file{cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), embedded.Shim, 0o755}
+	plugin := program(cmp.Or(FindCNIPlugin(a, driver.Name), filepath.Join(a.CNIPath[0], driver.Name)), embedded.Shim)
 	if embedded.Check() != nil || samePath(plugin.path, whole.path) || samePath(plugin.path, "/proc/self/exe") {
 		plugin.content = binary
 	}
 	files := []file{
 		whole,
 		plugin,
-		{cmp.Or(FindConflist(a), filepath.Join(a.CNIConfigDir, "podns.conflist")), []byte(builtin.Conflist + "\n"), 0o644},
+		text(cmp.Or(FindConflist(a), filepath.Join(a.CNIConfigDir, "podns.conflist")), builtin.Conflist+"\n"),
 	}
 	// An operator's own block may stand beside the one that an earlier install wrote.
 	if own := filepath.Join(configDir(a), blockName); configDir(a) != "" && own != a.PluginFile && (a.PluginFile == "" || !canAddBlock(a)) {
-		files = append(files, file{own, []byte(pluginBlock), 0o644})
+		files = append(files, text(own, pluginBlock))
 	}
 	if a.PluginFile != "" {
-		files = append(files, file{a.PluginFile, []byte(pluginBlock), 0o644})
+		files = append(files, text(a.PluginFile, pluginBlock))
 	}
-	return files, nil
+	return append(files, i.managerFiles(a)...), nil
+}
+
+// managerFiles lists one for each network manager that the host has.
+func (i *installer) managerFiles(a *agent.Agent) (files []file) {
+	bridge := builtin.DefaultBridge
+	if plugin, err := i.node.Plugin(a); err == nil { // doctor reports a block that is wrong
+		bridge = cmp.Or(plugin.Network.Bridge, bridge)
+	}
+	for _, m := range unmanaged.Managers() {
+		if m.Configurable() {
+			files = append(files, file{path: m.Path(), content: m.Content(bridge), mode: 0o644, manager: &m})
+		}
+	}
+	return files
 }
 
 // samePath reports whether two paths lead to one place, where nothing need be yet.

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"testing"
 
 	"podns/test/cluster"
@@ -38,6 +39,9 @@ func TestAFreshCloneAndItsPackagesRunAPod(t *testing.T) {
 	// The node's /usr is the machine's own, so the package gets another root.
 	node := cluster.NewNode(t, cluster.NodeConfig{NoPodns: true, NoCNI: true})
 	testenv.WantContains(t, node.Sh(t, "mkdir -p /opt/root/var/lib/dpkg; dpkg --root /opt/root --log /dev/null --force-script-chrootless -i "+clone+"/dist/*.deb"), "podns install")
+	for _, file := range []string{networkdFile, networkManagerFile} {
+		testenv.WantContains(t, node.Sh(t, "cat "+strings.Replace(file, "/etc", "/opt/root/usr/lib", 1)), "podns0")
+	}
 	node.Sh(t, "cp "+clone+"/bin/podns /opt/built")
 	testenv.Must(t, os.RemoveAll(clone))
 	for _, binary := range []string{"/opt/root/usr/bin/podns", "/opt/built"} {

@@ -18,11 +18,19 @@ type installReport struct {
 	Steps   []struct{ Action, Path string }
 }
 
+const (
+	networkdFile       = "/etc/systemd/network/00-podns.network"
+	networkManagerFile = "/etc/NetworkManager/conf.d/podns.conf"
+)
+
+// wantActions is about Nomad's files: which network managers the machine has is not the test's choice.
 func wantActions(t *testing.T, o outcome, want ...string) {
 	t.Helper()
 	var got []string
 	for _, step := range decode[installReport](t, o.want(t, 0)).Steps {
-		got = append(got, step.Action)
+		if step.Path != networkdFile && step.Path != networkManagerFile {
+			got = append(got, step.Action)
+		}
 	}
 	if !slices.Equal(got, want) {
 		t.Fatalf("got the steps %q, want %q:\n%s", got, want, o.Stdout)
@@ -76,8 +84,8 @@ func TestInstallUpgradeUninstall(t *testing.T) {
 	}
 
 	podns(t, node, "uninstall").want(t, failed, "still has 1 pod", "nomad node drain")
-	alloc.Job.Stop(t)
-	waitForPods(t, node, 0)
+	_, _, err := node.Cluster.API.Jobs().Deregister(alloc.Job.ID, false, nil) // which, like a drain, returns before the pod is gone
+	testenv.Must(t, err)
 	wantActions(t, podns(t, node, "uninstall", "--json"), "keep", "remove", "remove", "remove")
 	if text, _ := os.ReadFile(node.Path(block)); string(text) != edited || len(present()) != 1 {
 		t.Errorf("uninstall left %q, and the block %q", present(), text)
@@ -106,6 +114,43 @@ func TestInstallForAnAgentThatIsNotRunning(t *testing.T) {
 
 	node.WriteFile(t, "/opt/other/broken.hcl", "client {\n")
 	podns(t, node, "install", "--config", "/opt/other").want(t, failed, "/opt/other/broken.hcl")
+}
+
+func TestInstallKeepsNetworkManagersOffTheLinks(t *testing.T) {
+	node := onSharedNode(t)
+	node.WriteFile(t, "/opt/managed/nomad.hcl", `data_dir = "/opt/managed/data"
+		client {
+			cni_path       = "/opt/managed/bin"
+			cni_config_dir = "/opt/managed/net"
+		}`)
+	// Both managers' commands note their calls, and only networkd is running.
+	node.WriteFile(t, "/opt/managed/note", `#!/bin/sh
+		[ "$1" = is-active ] && exec test "$3" = systemd-networkd
+		echo "${0##*/} $*" >>/opt/managed/calls`)
+	node.Sh(t, `cd /opt/managed; mkdir -p path etc/systemd/network etc/NetworkManager/conf.d
+		install note path/systemctl; install note path/networkctl`)
+	// With an /etc of its own, so that the node's other tests do not meet these files.
+	inHost := func(script string) outcome {
+		t.Helper()
+		return run(t, node.Command("unshare", "--mount", "sh", "-ec", `mount --bind /opt/managed/etc /etc; PATH=/opt/managed/path:$PATH
+			podns() { `+installed+` "$@" --config /opt/managed; }; `+script))
+	}
+	const both = networkdFile + " " + networkManagerFile
+
+	inHost("podns doctor").want(t, problems, `systemd-networkd may take podns's links for its own: run "podns install"`)
+	inHost("podns install --dry-run; test ! -e /opt/managed/calls").want(t, 0, "create     "+networkdFile, "create     "+networkManagerFile)
+	inHost("podns install; cat "+both).want(t, 0, "Name=podns0 veth", "interface-name:podns0;")
+	inHost("podns install").want(t, 0, "Nothing to change")
+	inHost("podns doctor").want(t, problems, "ok    network")
+
+	node.WriteFile(t, "/opt/managed/podns.hcl", `plugin "podns" { config { network { bridge = "pods1" } } }`)
+	inHost("podns doctor").want(t, problems, "systemd-networkd may take")
+	inHost("podns install; cat "+both).want(t, 0, "Name=pods1 veth", "interface-name:pods1;")
+
+	inHost("echo '# ours' >>"+networkManagerFile+"; podns uninstall --force; test ! -e "+networkdFile).want(t, 0, "keep       "+networkManagerFile)
+	if got, want := node.Sh(t, "cat /opt/managed/calls")+"\n", strings.Repeat("networkctl reload\n", 3); got != want {
+		t.Errorf("the managers were told %q, want %q", got, want)
+	}
 }
 
 func TestInstallKeepsWholeADriverThatIsAlsoTheCNIPlugin(t *testing.T) {
