@@ -20,6 +20,9 @@ import (
 // as its last contact with a leader until it has had one.
 const never = 100 * 365 * 24 * time.Hour
 
+// NoServerError is the answer of an agent that has no working server, as one that is starting has not.
+type NoServerError struct{ error }
+
 // A query is one that any server may answer. Unless after is 0, it blocks until
 // Nomad's index has passed that, or wait is over.
 type query struct {
@@ -49,7 +52,7 @@ func list[T any](ctx context.Context, c *Client, q query, call func(*nomad.Query
 	}
 	// Such a server has not replayed its log, and would say that everything is gone.
 	if meta.LastContact > never {
-		return nil, 0, fmt.Errorf("ask Nomad at %s: the server has had no leader since it started; check that the servers can elect one", c.address)
+		return nil, 0, NoServerError{fmt.Errorf("ask Nomad at %s: the server has had no leader since it started; check that the servers can elect one", c.address)}
 	}
 	return slices.DeleteFunc(items, func(item *T) bool { return item == nil }), meta.LastIndex, nil
 }
@@ -89,5 +92,9 @@ func (c *Client) refused(refusal nomad.UnexpectedResponseError, namespace string
 	case code == http.StatusBadRequest && !c.usesTLS():
 		return fmt.Errorf("ask Nomad at %s: %s; if the agent has TLS, use https:// in dns.nomad_addr and set dns.ca_file", c.address, status)
 	}
-	return fmt.Errorf("ask Nomad at %s: %s: %.200q; check dns.nomad_addr and that the agent reaches its servers", c.address, status, refusal.Body())
+	err := fmt.Errorf("ask Nomad at %s: %s: %.200q; check dns.nomad_addr and that the agent reaches its servers", c.address, status, refusal.Body())
+	if code >= http.StatusInternalServerError {
+		return NoServerError{err}
+	}
+	return err
 }

@@ -68,12 +68,13 @@ that a feature is missing, or that something is untidy.`,
 }
 
 func (e *exam) run(ctx context.Context) (err error) {
-	e.agent, e.agentErr = agent.Find(e.flags.Sources)
+	e.findAgent(ctx)
 	if e.plugin, e.pluginErr = e.flags.Plugin(e.agent); e.pluginErr != nil {
 		if e.plugin, err = e.flags.Plugin(nil); err != nil {
 			return err
 		}
 	}
+	e.awaitAgent(ctx)
 	for _, check := range []struct {
 		name       string
 		needsAgent bool
@@ -89,7 +90,7 @@ func (e *exam) run(ctx context.Context) (err error) {
 		{"driver", true, e.driver},
 		{"cni", true, e.nomadCNI},
 		{"chains", false, e.chains},
-		{"network", false, e.network},
+		{"network", false, func() string { return e.network(ctx) }},
 		{"dns", true, func() string { return e.dns(ctx) }},
 		{"consul", true, func() string { return e.consul(ctx) }},
 		{"tasks", false, func() string { return e.tasks(ctx) }},

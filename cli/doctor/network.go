@@ -2,6 +2,8 @@ package doctor
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -14,6 +16,7 @@ import (
 
 	"podns/cli/command"
 	"podns/cli/install"
+	"podns/cli/install/unmanaged"
 	"podns/cni"
 	"podns/cni/builtin"
 	"podns/driver"
@@ -79,9 +82,16 @@ func (e *exam) failingDELs(pod inspect.Pod) {
 	}
 }
 
-func (e *exam) network() string {
+func (e *exam) network(ctx context.Context) string {
 	settings := e.plugin.Network
-	e.fail(builtin.New(settings).Diagnose()...)
+	network := builtin.New(settings)
+	e.awaitRepairs(ctx, network)
+	e.fail(network.Diagnose()...)
+	for _, m := range unmanaged.Managers() {
+		if !m.Spares(cmp.Or(settings.Bridge, builtin.DefaultBridge)) && m.Running(ctx) {
+			e.notef(command.Warn, `%s may take podns's links for its own: run "podns install", which writes %s`, m.Name, m.Path())
+		}
+	}
 	if e.agent != nil {
 		// Nomad's bridge has no route to collide with until its first allocation.
 		nomads, err := netip.ParsePrefix(e.agent.BridgeSubnet)

@@ -16,11 +16,11 @@ const exitPatience = 3 * time.Second
 func (e *exam) tasks(ctx context.Context) string {
 	dirs := command.Dirs(e.plugin)
 	stuck := exitingTasks(dirs)
-	for deadline := time.Now().Add(exitPatience); len(stuck) > 0 && time.Now().Before(deadline) && ctx.Err() == nil; {
-		time.Sleep(100 * time.Millisecond)
+	command.Await(ctx, "tasks to finish exiting", time.Now().Add(exitPatience), func() bool {
 		still := exitingTasks(dirs)
 		stuck = slices.DeleteFunc(stuck, func(t exitingTask) bool { return !slices.Contains(still, t) })
-	}
+		return len(stuck) == 0
+	})
 	for _, t := range stuck {
 		e.notef(command.Fail, `task %q of pod %s (job %q) is stuck: its process %d cannot finish exiting. If "ps -o stat,wchan %[4]d" shows state D, `+
 			`repair the disk or mount that it waits for. Otherwise a zombie holds it: "kill -KILL %d" ends the pod's shim, and its tasks restart`,

@@ -96,6 +96,24 @@ func TestDoctorNamesWhatIsBroken(t *testing.T) {
 	node.StartAgent(t)
 }
 
+func TestDoctorWaitsForAnAgentThatIsStarting(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{})
+	node.Run(t, webPod("cni/podns")).WaitRunning(t)
+	node.StopAgent()
+	node.Sh(t, "ip addr flush dev podns0")
+	wantFinding(t, node, finding{"network", "fail", "lost the address 172.26.80.1/20"})
+
+	var report strings.Builder
+	doctor := node.Command("timeout", "300", "sh", "-c", "until pgrep -x nomad; do sleep 0.02; done; exec "+installed+" doctor")
+	doctor.Stdout = &report
+	testenv.Must(t, doctor.Start())
+	node.StartAgent(t)
+	if err := doctor.Wait(); err != nil {
+		t.Fatalf("%v:\n%s", err, &report)
+	}
+}
+
 func TestDoctorFailsAFullDisk(t *testing.T) {
 	node := onSharedNode(t)
 	for name, fill := range map[string]string{

@@ -1,0 +1,83 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"podns/cli/command"
+	"podns/cluster"
+	"podns/cluster/agent"
+	"podns/cni/builtin"
+	"podns/driver"
+	"podns/internal/paths"
+)
+
+// doctor is run straight after a restart or a firewall's reload, so it waits for what is
+// under way. The checks then judge whatever has come of it.
+const (
+	launchPatience = 2 * time.Second  // for a service manager to execute the agent
+	bootPatience   = 30 * time.Second // from the agent's start
+	repairPatience = 5 * time.Second  // longer than the driver's poll of legacy iptables
+)
+
+func (e *exam) findAgent(ctx context.Context) {
+	e.agent, e.agentErr = agent.Find(e.flags.Sources)
+	command.Await(ctx, "a Nomad agent", time.Now().Add(launchPatience), func() bool {
+		if e.agent == nil || e.agent.PID != 0 {
+			return true
+		}
+		e.agent, e.agentErr = agent.Find(e.flags.Sources)
+		return false
+	})
+}
+
+// awaitAgent lets a young agent start the driver, if it is going to, and open its API.
+func (e *exam) awaitAgent(ctx context.Context) {
+	if e.agent == nil || e.agent.PID == 0 || e.pluginErr != nil {
+		return
+	}
+	await := func(what string, done func() bool) {
+		command.Await(ctx, what, e.agent.Started.Add(bootPatience), func() bool {
+			return done() || paths.Missing(fmt.Sprint("/proc/", e.agent.PID))
+		})
+	}
+	if !e.predatesAgent(e.agent.PluginFile) { // it takes another restart
+		return
+	}
+	if e.predatesAgent(filepath.Join(e.agent.PluginDir, driver.Name)) {
+		await("the agent to start the driver", e.driverRuns)
+	}
+	if e.plugin.DNS {
+		await("the agent to answer", func() bool {
+			ctx, cancel := context.WithTimeout(ctx, patience)
+			defer cancel()
+			return !isBooting(cluster.Probe(ctx, e.plugin.Nomad))
+		})
+	}
+}
+
+func (e *exam) predatesAgent(file string) bool {
+	const ticks = 20 * time.Millisecond // by which the start may be given too early
+	info, err := os.Stat(file)
+	return err == nil && info.ModTime().Sub(e.agent.Started) < ticks
+}
+
+func (e *exam) driverRuns() bool {
+	return e.agent != nil && e.agent.PID != 0 && runningDriver(e.agent.PID) != ""
+}
+
+// isBooting reports whether err is that of an agent which does not listen yet, or knows no leader.
+func isBooting(err error) bool {
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) || errors.As(err, new(cluster.NoServerError))
+}
+
+func (e *exam) awaitRepairs(ctx context.Context, network *builtin.Network) {
+	command.Await(ctx, "the driver to repair the network", time.Now().Add(repairPatience), func() bool {
+		return !errors.Is(errors.Join(network.Diagnose()...), builtin.ErrNotRepaired) || !e.driverRuns()
+	})
+}
