@@ -2,7 +2,6 @@ package registry
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -38,17 +37,26 @@ func loginFromFile(ctx context.Context, path, host string) (Login, error) {
 	if err := decode(data, &config); err != nil {
 		return Login{}, invalid(whyInvalid(data, err))
 	}
-	if helper := cmp.Or(forHost(config.CredHelpers, host), config.CredsStore); helper != "" {
+	// This is the order of Nomad's docker driver. The docker command asks a helper first.
+	var (
+		login  Login
+		damage error
+	)
+	entry := forHost(config.Auths, host)
+	if err := decode(entry, &login); err != nil {
+		damage = invalid(fmt.Sprintf("the entry for %s: %s", host, whyInvalid(entry, err)))
+	} else if !anonymous(login) {
+		return login, nil
+	}
+	for _, helper := range []string{forHost(config.CredHelpers, host), config.CredsStore} {
+		if helper == "" {
+			continue
+		}
 		if login, err := loginFromHelper(ctx, helper, host); err != nil || !anonymous(login) {
 			return login, err
 		}
 	}
-	var login Login
-	entry := forHost(config.Auths, host)
-	if err := decode(entry, &login); err != nil {
-		return Login{}, invalid(fmt.Sprintf("the entry for %s: %s", host, whyInvalid(entry, err)))
-	}
-	return login, nil
+	return Login{}, damage
 }
 
 // decode takes an empty document for one that sets nothing, as docker does.
