@@ -36,19 +36,22 @@ func TestNodeLogins(t *testing.T) {
 	}
 	encoded := base64.StdEncoding.EncodeToString([]byte("ann:ann-secret"))
 	for name, c := range map[string]struct{ config, helper, refusal string }{
-		"encoded":             {config: `{"auths":{"HOST":{"auth":"` + encoded + `"}}}`},
-		"plain, under a URL":  {config: `{"auths":{"https://HOST/v1/":{"username":"ann","password":"ann-secret"}}}`},
-		"credHelpers":         {config: `{"credHelpers":{"HOST":"good"},"credsStore":"broken"}`},
-		"credsStore":          {config: `{"auths":{"HOST":{}},"credsStore":"good"}`},
-		"file before helper":  {config: `{"auths":{"HOST":{"auth":"` + encoded + `"}}}`, helper: "broken"},
-		"helper after file":   {config: `{"auths":{}}`, helper: "good"},
-		"another host's":      {config: `{"auths":{"other.test":{"auth":"` + encoded + `"}}}`, refusal: "log in with"},
-		"wrong password":      {config: `{"auths":{"HOST":{"username":"bob","password":"ann-secret"}}}`, refusal: "check the login"},
-		"damaged file":        {config: `{"auths":{"HOST":{"auth":"ann-secret"}}}`, refusal: "not a valid docker config"},
-		"helper knows none":   {helper: "empty", refusal: "log in with"},
-		"helper fails":        {helper: "broken", refusal: "exit status 3"},
-		"helper talks":        {helper: "chatty", refusal: "not JSON"},
-		"helper is not there": {helper: "absent", refusal: "auth_soft_fail"},
+		"encoded":                         {config: `{"auths":{"HOST":{"auth":"` + encoded + `"}}}`},
+		"plain, under a URL":              {config: `{"auths":{"https://HOST/v1/":{"username":"ann","password":"ann-secret"}}}`},
+		"credHelpers":                     {config: `{"credHelpers":{"HOST":"good"},"credsStore":"broken"}`},
+		"credsStore":                      {config: `{"auths":{"HOST":{}},"credsStore":"good"}`},
+		"auths before the file's helpers": {config: `{"auths":{"HOST":{"auth":"` + encoded + `"}},"credHelpers":{"HOST":"broken"},"credsStore":"broken"}`},
+		"credsStore after credHelpers":    {config: `{"credHelpers":{"HOST":"empty"},"credsStore":"good"}`},
+		"helper for a damaged entry":      {config: `{"auths":{"HOST":{"auth":"!"}},"credsStore":"good"}`},
+		"file before helper":              {config: `{"auths":{"HOST":{"auth":"` + encoded + `"}}}`, helper: "broken"},
+		"helper after file":               {config: `{"auths":{}}`, helper: "good"},
+		"another host's":                  {config: `{"auths":{"other.test":{"auth":"` + encoded + `"}}}`, refusal: "log in with"},
+		"wrong password":                  {config: `{"auths":{"HOST":{"username":"bob","password":"ann-secret"}}}`, refusal: "check the login"},
+		"damaged file":                    {config: `{"auths":{"HOST":{"auth":"ann-secret"}}}`, refusal: "not a valid docker config"},
+		"helper knows none":               {helper: "empty", refusal: "log in with"},
+		"helper fails":                    {helper: "broken", refusal: "exit status 3"},
+		"helper talks":                    {helper: "chatty", refusal: "not JSON"},
+		"helper is not there":             {helper: "absent", refusal: "auth_soft_fail"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			opts := Options{AuthHelper: c.helper}
@@ -146,6 +149,55 @@ func TestTokenLoginAndRedirectedBlobs(t *testing.T) {
 	if err := refusal(t, s, Request{Ref: r.push("a:2", saying("y")), Auth: loginOf("ann")}, "refused"); strings.Contains(err.Error(), "signed") {
 		t.Errorf("the error has a signed URL: %v", err)
 	}
+}
+
+func TestTokenIsFetchedWheneverTheRegistryFirstAsks(t *testing.T) {
+	for _, guarded := range []string{"/v2/a/", "/v2/a/blobs/", "/blobs/" + digestOf(saying("x").blobs[0]).String()} {
+		r := newRegistry(t)
+		r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+			user, _, _ := req.BasicAuth()
+			switch {
+			case req.URL.Path == "/token" && user != "bob" && req.FormValue("scope") == "repository:a:pull" && req.FormValue("service") == "test":
+				must(io.WriteString(w, `{"token":"granted"}`))
+			case req.URL.Path == "/token" || strings.Contains(req.URL.Path, guarded) && req.Header.Get("Authorization") != "Bearer granted":
+				w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="%s/token",service="test"`, r.URL))
+				w.WriteHeader(http.StatusUnauthorized)
+			default:
+				return false
+			}
+			return true
+		})
+		ref := r.push("a:1", saying("x"))
+		for _, auth := range []*Auth{nil, loginOf("ann")} {
+			equal(t, "content", fileOf(t, acquire(t, newStore(t, Options{}), "", Request{Ref: ref, Auth: auth}), "f"), "x")
+		}
+		equal(t, "tokens fetched", r.count("", "/token"), 2)
+		equal(t, "final", final.Is(refusal(t, newStore(t, Options{}), Request{Ref: ref, Auth: loginOf("bob")}, "401", "check the login")), true)
+	}
+}
+
+func TestLateChallengeSendsTheLoginNowhereElse(t *testing.T) {
+	r, other := newRegistry(t), newRegistry(t)
+	challenge := func(w http.ResponseWriter, _ *http.Request) bool {
+		w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="%s/token"`, other.URL))
+		w.WriteHeader(http.StatusUnauthorized)
+		return true
+	}
+	req := Request{Ref: r.push("a:1", saying("x")), Auth: loginOf("ann")}
+	r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+		return req.URL.Path != "/v2/" && challenge(w, req)
+	})
+	wantRefusal(t, newStore(t, Options{}), req, "invalid realm")
+
+	other.intercept(challenge)
+	r.intercept(func(w http.ResponseWriter, req *http.Request) bool {
+		if req.URL.Path != "/v2/" {
+			http.Redirect(w, req, other.URL+req.URL.Path, http.StatusTemporaryRedirect)
+		}
+		return req.URL.Path != "/v2/"
+	})
+	wantRefusal(t, newStore(t, Options{}), req, "401")
+	equal(t, "tokens asked of the other host", other.count("", "/token"), 0)
 }
 
 func tlsRegistry(t *testing.T, clients tls.ClientAuthType) *testRegistry {

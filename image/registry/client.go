@@ -36,7 +36,7 @@ type Client struct {
 	impatient bool // a mirror is not retried, since the next endpoint is waiting
 	secrets   []string
 	conns     *http.Transport
-	http      http.Client
+	session   session
 }
 
 // Connect logs in to an endpoint, to pull ref.
@@ -90,11 +90,8 @@ func (c *Client) logIn(ctx context.Context, repository string, login Login) erro
 	}
 	// The transport changes the scheme if the server turns out to speak only HTTP.
 	c.base = "https://" + server.RegistryStr() + "/v2/" + repository
-	scopes := []string{"repository:" + repository + ":pull"}
-	return c.retry(ctx, func() (err error) {
-		c.http.Transport, err = transport.NewWithContext(ctx, server, auth, schemeGuard{c}, scopes)
-		return err
-	})
+	c.session = session{server: server, auth: auth, scope: "repository:" + repository + ":pull", wire: schemeGuard{c}}
+	return c.retry(ctx, func() error { return c.session.open(ctx, c.session.wire) })
 }
 
 // schemeGuard keeps requests to HTTPS unless the operator allowed otherwise. The
@@ -123,7 +120,7 @@ func (c *Client) send(ctx context.Context, method, resource string, offset int64
 	if offset > 0 {
 		req.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
 	}
-	resp, err := c.http.Do(req)
+	resp, err := c.session.do(req)
 	if err != nil {
 		return nil, err
 	}
