@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"podns/image/registry"
@@ -68,15 +69,25 @@ func diskFull(err error) bool {
 
 // cached returns a stored copy, if the request allows one without asking anybody.
 func (a *acquisition) cached() (*Image, error) {
-	if a.ForcePull || a.ref.Tag == "latest" {
-		return nil, errNotStored
-	}
-	if a.Auth != nil {
-		if img, err := a.reuse(a.pullScope()); !errors.Is(err, errNotStored) {
+	for _, scope := range a.storedScopes() {
+		if img, err := a.reuse(scope); !errors.Is(err, errNotStored) {
 			return img, err
 		}
 	}
-	return a.reuse(publicScope)
+	return nil, errNotStored
+}
+
+// storedScopes lists where a stored copy may come from, in order. "latest" is looked up
+// at each start, unless the operator has said what it is and the task brings no archive.
+func (a *acquisition) storedScopes() []string {
+	loaded, latest := []string{loadedScope(a.Tenant), loadedScope(everyTenant)}, a.ref.Tag == "latest"
+	switch {
+	case a.ForcePull || latest && a.Archive != nil:
+		return nil
+	case latest:
+		return loaded
+	}
+	return slices.Compact(append(loaded, a.pullScope(), publicScope))
 }
 
 // pullScope sets what a job's own login pulled apart from all else.
@@ -107,9 +118,10 @@ func (a *acquisition) reuse(scope string) (img *Image, err error) {
 }
 
 // commit records an image whose layers are stored and still leased, and holds it.
-func (a *acquisition) commit(record imageRecord, scope, manifest string) (*Image, error) {
+// It completes ref with the name and the image.
+func (a *acquisition) commit(record imageRecord, scope string, ref refRecord) (*Image, error) {
 	s := a.store
-	ref := refRecord{Ref: a.ref.String(), Image: record.ID, Manifest: manifest}
+	ref.Ref, ref.Image = a.ref.String(), record.ID
 	refPath := s.refPath(ref.Ref, scope)
 	err := s.shared(func() error {
 		if _, err := readRecord[refRecord](refPath); unreadable(err) {

@@ -69,6 +69,10 @@ func indexArchive(file io.ReaderAt) (*archive, error) {
 	return nil, fmt.Errorf("it has more than %d members", maxMembers)
 }
 
+func notAnArchive(err error) error {
+	return fmt.Errorf(`read archive, which should be as "docker save" writes it: %w`, err)
+}
+
 func (a *archive) find(name string) (member, bool) {
 	m, ok := a.members[path.Join("/", name)]
 	for range maxLinkDepth {
@@ -106,24 +110,60 @@ func (a *archive) plan(ctx context.Context, ref registry.Ref) (*plan, error) {
 	case docker:
 		return a.planDocker(ref)
 	}
-	return nil, fmt.Errorf(`the archive has neither %s nor %s; make it with "docker save"`, dockerManifest, ociIndex)
+	return nil, errNoList
+}
+
+var errNoList = errors.New("the archive has neither " + dockerManifest + " nor " + ociIndex + `; make it with "docker save"`)
+
+// names lists those of each image, as the archive spells them.
+func (a *archive) names() (names [][]string, err error) {
+	if _, ok := a.find(dockerManifest); ok {
+		_, names, err = a.dockerImages()
+	} else if _, ok := a.find(ociIndex); ok {
+		_, names, err = a.ociImages()
+	} else {
+		err = errNoList
+	}
+	return names, err
+}
+
+// dockerImage is an entry of docker's list. Config and Layers name members.
+type dockerImage struct {
+	Config           string
+	RepoTags, Layers []string
+}
+
+func (a *archive) dockerImages() (images []dockerImage, names [][]string, err error) {
+	images, err = readList[[]dockerImage](a, dockerManifest)
+	for _, image := range images {
+		names = append(names, image.RepoTags)
+	}
+	return images, names, err
+}
+
+func (a *archive) ociImages() (images []v1.Descriptor, names [][]string, err error) {
+	index, err := readList[manifest](a, ociIndex)
+	for _, entry := range index.Manifests {
+		names = append(names, ociNames(entry))
+	}
+	return index.Manifests, names, err
+}
+
+func readList[T []dockerImage | manifest](a *archive, name string) (list T, err error) {
+	document, err := readAll(a.open(name))
+	if err != nil {
+		return list, err
+	}
+	if err := json.Unmarshal(document, &list); err != nil {
+		return list, fmt.Errorf("read %s: %w", name, err)
+	}
+	return list, nil
 }
 
 func (a *archive) planDocker(ref registry.Ref) (*plan, error) {
-	document, err := readAll(a.open(dockerManifest))
+	images, names, err := a.dockerImages()
 	if err != nil {
 		return nil, err
-	}
-	var images []struct {
-		Config           string
-		RepoTags, Layers []string
-	}
-	if err := json.Unmarshal(document, &images); err != nil {
-		return nil, fmt.Errorf("read %s: %w", dockerManifest, err)
-	}
-	var names [][]string
-	for _, image := range images {
-		names = append(names, image.RepoTags)
 	}
 	i, err := chooseByName(names, ref)
 	if err != nil {
@@ -145,23 +185,15 @@ func (a *archive) planDocker(ref registry.Ref) (*plan, error) {
 func (a *archive) planOCI(ctx context.Context, ref registry.Ref) (*plan, error) {
 	digest := ref.Digest
 	if ref.Tag != "" {
-		document, err := readAll(a.open(ociIndex))
+		images, names, err := a.ociImages()
 		if err != nil {
 			return nil, err
-		}
-		var index manifest
-		if err := json.Unmarshal(document, &index); err != nil {
-			return nil, fmt.Errorf("read %s: %w", ociIndex, err)
-		}
-		var names [][]string
-		for _, entry := range index.Manifests {
-			names = append(names, ociNames(entry))
 		}
 		i, err := chooseByName(names, ref)
 		if err != nil {
 			return nil, err
 		}
-		digest = index.Manifests[i].Digest
+		digest = images[i].Digest
 	}
 	document, err := readManifest(ctx, a, digest.String(), digest)
 	if err != nil {
@@ -196,5 +228,5 @@ func chooseByName(names [][]string, ref registry.Ref) (int, error) {
 			}
 		}
 	}
-	return 0, fmt.Errorf("the archive has only %.300q; set image to one of those", strings.Join(slices.Concat(names...), ", "))
+	return 0, fmt.Errorf("the archive has only %.300q; name one of those", strings.Join(slices.Concat(names...), ", "))
 }

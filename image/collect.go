@@ -30,8 +30,8 @@ type collection struct {
 }
 
 // Collect removes the images that nobody has held for minIdle, the layers that no
-// image has needed for as long, and what killed pulls left. It needs no free space.
-// With an error, the result still tells what was done.
+// image has needed for as long, and what killed pulls left. It spares the images of
+// [Store.Load], and needs no free space. With an error, the result still tells what was done.
 func (s *Store) Collect(minIdle time.Duration) (Collected, error) {
 	c := collection{store: s, minIdle: minIdle, wanted: map[string]bool{}}
 	var garbage []string
@@ -76,7 +76,7 @@ func (c *collection) considerImage(img storedImage) error {
 	if img.readErr != nil && (held || !state.Lost(img.readErr)) {
 		return fmt.Errorf("keep all layers, since those of one image are unknown: %w", withRemedy(img.readErr))
 	}
-	if held || img.readErr == nil && !c.due(img.LastUsed) {
+	if held || len(img.Loaded) > 0 || img.readErr == nil && !c.due(img.LastUsed) {
 		for _, name := range img.layers {
 			c.wanted[name] = true
 		}

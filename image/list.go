@@ -16,6 +16,7 @@ type Info struct {
 	Size     int64     `json:"size"` // unpacked, with the layers that it shares
 	LastUsed time.Time `json:"last_used"`
 	Holders  []string  `json:"holders"`
+	Loaded   []Loaded  `json:"loaded,omitempty"` // those of Refs that keep it from being collected
 }
 
 // List returns the stored images, the last used first. It leaves out those whose
@@ -57,10 +58,13 @@ func (s *Store) images(holds []hold) ([]storedImage, error) {
 	if err != nil {
 		return nil, err
 	}
-	refs := map[string][]string{}
+	refs, loaded := map[string][]string{}, map[string][]Loaded{}
 	for _, path := range refPaths {
 		if ref, err := state.Read[refRecord](path); err == nil {
 			refs[ref.Image] = append(refs[ref.Image], ref.Ref)
+			if ref.Loaded {
+				loaded[ref.Image] = append(loaded[ref.Image], Loaded{Ref: ref.Ref, ID: ref.Image, Tenant: ref.Tenant})
+			}
 		}
 	}
 	paths, err := s.entries(imagesDir)
@@ -77,6 +81,7 @@ func (s *Store) images(holds []hold) ([]storedImage, error) {
 		record, readErr := state.Read[imageRecord](path)
 		names := slices.Compact(slices.Sorted(slices.Values(refs[record.ID])))
 		info := Info{ID: record.ID, Refs: names, Size: record.Size, LastUsed: modified(path), Holders: holders[path]}
+		info.Loaded = slices.SortedFunc(slices.Values(loaded[record.ID]), Loaded.compare)
 		images = append(images, storedImage{Info: info, path: path, layers: record.Layers, readErr: readErr})
 	}
 	return images, nil

@@ -62,7 +62,7 @@ func (a *acquisition) unpackArchive(ctx context.Context, input io.Reader) (*Imag
 
 	archive, err := indexArchive(spool)
 	if err != nil {
-		return nil, fmt.Errorf(`read archive, which should be as "docker save" writes it: %w`, err)
+		return nil, notAnArchive(err)
 	}
 	plan, err := archive.plan(ctx, a.ref)
 	if err != nil {
@@ -72,7 +72,7 @@ func (a *acquisition) unpackArchive(ctx context.Context, input io.Reader) (*Imag
 	if err != nil {
 		return nil, err
 	}
-	return a.commit(record, scope, "")
+	return a.commit(record, scope, refRecord{})
 }
 
 // archiveScope lets consume read an archive, and returns the scope for its content.

@@ -67,7 +67,7 @@ func (a *acquisition) pullFrom(ctx context.Context, endpoint registry.Endpoint) 
 	if err != nil {
 		return nil, err
 	}
-	return a.commit(record, scope, digestOf(top).String())
+	return a.commit(record, scope, refRecord{Manifest: digestOf(top).String()})
 }
 
 // login returns what to show an endpoint, and whether every job would get the same.

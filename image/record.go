@@ -29,6 +29,10 @@ type refRecord struct {
 	Ref      string `json:"ref"`
 	Image    string `json:"image"`
 	Manifest string `json:"manifest,omitempty"` // the digest that the registry had for Ref
+
+	// Loaded marks a name that the operator gave, to Tenant or else to all. It keeps its image.
+	Loaded bool   `json:"loaded,omitempty"`
+	Tenant string `json:"tenant,omitempty"`
 }
 
 // imageRecord describes an image. The time of its file is that of the last use.

@@ -1,4 +1,4 @@
-// Package images has the commands of the image store: images, pull and prune.
+// Package images has the commands of the image store: images, pull, load, unload and prune.
 package images
 
 import (
@@ -110,6 +110,7 @@ func Prune() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "prune",
 		Short:   "Remove the images that no task uses",
+		Long:    `Remove the images that no task uses. Those from "podns load" stay until "podns unload".`,
 		Example: "  podns prune\n  podns prune --unused-for 30m",
 		Args:    cobra.NoArgs,
 	}
@@ -138,7 +139,20 @@ func name(info image.Info) string {
 	if len(info.Refs) == 0 {
 		return "<none>"
 	}
-	return strings.Join(info.Refs, ", ")
+	var names []string
+	for _, ref := range info.Refs {
+		var whom []string
+		for _, l := range info.Loaded {
+			if l.Ref == ref {
+				whom = append(whom, audience(l))
+			}
+		}
+		if len(whom) > 0 {
+			ref += " (loaded for " + strings.Join(whom, ", ") + ")"
+		}
+		names = append(names, ref)
+	}
+	return strings.Join(names, ", ")
 }
 
 func shortID(id string) string { return fmt.Sprintf("%.12s", strings.TrimPrefix(id, "sha256:")) }

@@ -40,6 +40,26 @@ func TestPullListPrune(t *testing.T) {
 	}
 }
 
+func TestLoadedImageNeedsNoRegistry(t *testing.T) {
+	node := onSharedNode(t)
+	const name, archive = "127.0.0.1:1/saved:latest", "/opt/saved.tar" // nothing listens there
+	pushed := images.Serve(t, node).Push(t, "saved:1", images.Shell(t))
+	node.Sh(t, fmt.Sprintf("skopeo copy --quiet --insecure-policy --src-tls-verify=false docker://%s docker-archive:%s:%s", pushed, archive, name))
+
+	podns(t, node, "load", "--namespace", "", archive).want(t, usage, "leave the flag out")
+	podns(t, node, "load", "/etc/passwd").want(t, failed, "docker save")
+	onTerminal(t, node, "load", "").want(t, usage, "pipe one in")
+	podns(t, node, "load", "--json", "--namespace", "other", archive).want(t, 0, name, `"namespace": "other"`)
+	run(t, node.Command("sh", "-c", "gzip -1 <"+archive+" | "+installed+" load --namespace default")).want(t, 0, "loaded "+name, "for default")
+	podns(t, node, "images").want(t, 0, name+" (loaded for default, other)")
+
+	job := cluster.Group{Tasks: []cluster.Task{{Name: "app", Script: idle, Config: "image = " + cluster.Quote(name)}}}.Job()
+	node.Run(t, job).WaitRunning(t)
+
+	podns(t, node, "unload", name).want(t, failed, "--namespace")
+	podns(t, node, "unload", "--namespace", "default", "--namespace", "other", name).want(t, 0, "unloaded "+name)
+}
+
 func TestMetrics(t *testing.T) {
 	t.Parallel()
 	node := cluster.NewNode(t, cluster.NodeConfig{
