@@ -31,6 +31,9 @@ func (s setup) ready() bool { return s.Settings.Bridge != "" }
 func (b *bridge) prepare(s Settings) error {
 	firewalls := b.rules.Firewalls()
 	if b.setup.Settings.equal(s) && slices.Equal(firewalls, b.setup.Firewalls) && b.checkHost() == nil {
+		if b.rules.FirewalldRefuses() {
+			b.tryFirewalld()
+		}
 		return nil
 	}
 	if !b.setup.Settings.equal(s) {
@@ -112,6 +115,7 @@ func (b *bridge) setUp(s Settings) error {
 	if _, err := rules.OpenFirewalls(next.Firewalls, b.name); err != nil {
 		return err
 	}
+	b.tryFirewalld()
 	if err := state.Write(setupPath(b.name), next); err != nil {
 		return err
 	}
@@ -119,6 +123,10 @@ func (b *bridge) setUp(s Settings) error {
 	failpoint.Hit("builtin.prepared")
 	return nil
 }
+
+// tryFirewalld fails no pod, since the operator's zones may well let it through.
+// [Network.Watch] and [Network.Diagnose] report a firewalld that does not comply.
+func (b *bridge) tryFirewalld() { _, _ = b.rules.JoinFirewalld() }
 
 func (b *bridge) rebuildRules() error {
 	leases, err := b.leases.All()

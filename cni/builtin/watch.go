@@ -3,6 +3,7 @@ package builtin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -114,11 +115,15 @@ func (b *bridge) repair(log func(string)) error {
 		log(fmt.Sprintf("repaired bridge %q: %v", b.name, fault))
 		return nil
 	}
+	joined, zoneErr := b.rules.JoinFirewalld()
+	if joined {
+		log(fmt.Sprintf("put bridge %q in firewalld's trusted zone", b.name))
+	}
 	changed, err := rules.OpenFirewalls(b.rules.Firewalls(), b.name)
 	if changed && err == nil {
 		log(fmt.Sprintf("let bridge %q through iptables' FORWARD chain", b.name))
 	}
-	return err
+	return errors.Join(zoneErr, err)
 }
 
 // forget leaves a deleted bridge's subnets to another. The next Add starts afresh.

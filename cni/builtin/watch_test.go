@@ -192,3 +192,37 @@ func TestDiagnoseNamesAForeignFirewall(t *testing.T) {
 	testenv.Must(t, sysctl.Set("ipv4/ip_forward", "0"))
 	wantError(t, errors.Join(n.Diagnose()...), "net.ipv4.ip_forward is 0")
 }
+
+func TestDiagnoseFollowsAForwardChainToItsEnd(t *testing.T) {
+	freshHost(t)
+	for rules, refuses := range map[string]bool{
+		"ct state established accept; reject with icmpx admin-prohibited": true,
+		"counter log drop":                             true,
+		"jump idle; jump deny":                         true,
+		"goto deny":                                    true,
+		"reject; iifname podns0 accept":                true,
+		"iifname podns01 accept; reject":               true,
+		"iifname { eth0, eth1 } accept; reject":        true,
+		"ct state invalid drop; tcp dport 25 reject":   false,
+		"limit rate over 1000/second drop":             false,
+		"goto idle; reject":                            false,
+		"accept; reject":                               false,
+		"iifname podns0 accept; reject":                false,
+		`iifname "podns*" accept; reject`:              false,
+		"iifname { eth0, podns0 } accept; reject":      false,
+		"iifname vmap { podns0 : jump allow }; reject": false,
+		"jump allow; reject":                           false,
+	} {
+		sh(t, `nft 'flush ruleset; table inet wall {
+			chain idle { return; drop; }
+			chain deny { reject; }
+			chain allow { iifname podns0 accept; }
+			chain through { type filter hook forward priority 10; policy accept; `+rules+`; }
+		}'`)
+		if err := errors.Join(New(Defaults()).Diagnose()...); refuses {
+			wantError(t, fmt.Errorf("with %q: %w", rules, err), `chain "through" of nftables table "wall" drops`)
+		} else if err != nil {
+			t.Errorf("with %q: %v", rules, err)
+		}
+	}
+}

@@ -6,12 +6,16 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 )
 
-// DiagnoseFirewalls looks for iptables chains that [OpenFirewalls] would change, or cannot read.
-// It gives remedy for the first kind.
+// DiagnoseFirewalls looks for what [Table.JoinFirewalld] and [OpenFirewalls] would change, or
+// cannot read. It gives remedy for the first kind.
 func (t *Table) DiagnoseFirewalls(remedy error) (found []error) {
+	if needed, err := t.needsZone(); err != nil {
+		found = append(found, t.withZoneRemedy(err))
+	} else if needed {
+		found = append(found, t.withZoneRemedy(fmt.Errorf("firewalld has bridge %q in no zone, and may reject pods' traffic: %w", t.bridge, remedy)))
+	}
 	for _, f := range t.Firewalls() {
 		switch commands, err := f.missing(t.bridge); {
 		case errors.Is(err, errForeignChain) && !f.Legacy: // see DiagnoseForeignChains
@@ -34,8 +38,8 @@ func (t *Table) DiagnoseForeignChains() (found []error) {
 		routed := c.Table.Family == nftables.TableFamilyINet ||
 			c.Table.Family == nftables.TableFamilyIPv4 || c.Table.Family == nftables.TableFamilyIPv6
 		forward := routed && c.Hooknum != nil && *c.Hooknum == *nftables.ChainHookForward
-		if forward && drops(c) && !t.mentionsBridge(c) && !managedByIptables(c, t.bridge) {
-			found = append(found, fmt.Errorf(`chain %q of nftables table %q drops forwarded traffic: add the rules `+
+		if forward && t.refuses(c) && !managedByIptables(c, t.bridge) && !t.managedByFirewalld(c) {
+			found = append(found, fmt.Errorf(`chain %q of nftables table %q drops forwarded traffic: insert the rules `+
 				`'iifname %q accept' and 'oifname %q ct state established,related accept' and 'ct status dnat accept'`,
 				c.Name, c.Table.Name, t.bridge, t.bridge))
 		}
@@ -51,15 +55,10 @@ func managedByIptables(c *nftables.Chain, bridge string) bool {
 	return !errors.Is(err, errForeignChain)
 }
 
-// mentionsBridge reports whether the operator has a rule for the bridge in c.
-func (t *Table) mentionsBridge(c *nftables.Chain) bool {
-	rules, _ := t.conn.GetRules(c.Table, c) // unreadable rules count as none
-	for _, r := range rules {
-		for _, e := range r.Exprs {
-			if test, ok := e.(*expr.Cmp); ok && strings.TrimRight(string(test.Data), "\x00") == t.bridge {
-				return true
-			}
-		}
+func (t *Table) managedByFirewalld(c *nftables.Chain) bool {
+	if !strings.HasPrefix(c.Table.Name, firewalldTable) { // it has another while it reloads
+		return false
 	}
-	return false
+	_, err := t.zone()
+	return !errors.Is(err, errNoFirewalld)
 }
