@@ -93,6 +93,7 @@ func (e *exam) network(ctx context.Context) string {
 		}
 	}
 	if e.agent != nil {
+		e.nomadBridge(ctx)
 		// Nomad's bridge has no route to collide with until its first allocation.
 		nomads, err := netip.ParsePrefix(e.agent.BridgeSubnet)
 		if i := slices.IndexFunc(settings.Subnets, nomads.Overlaps); err == nil && i >= 0 {

@@ -114,6 +114,23 @@ func TestDoctorWaitsForAnAgentThatIsStarting(t *testing.T) {
 	}
 }
 
+func TestFlushKillsPortsOnlyOnNomadsBridge(t *testing.T) {
+	t.Parallel()
+	node := cluster.NewNode(t, cluster.NodeConfig{})
+	nomads, ours := node.Run(t, webPod("bridge")), node.Run(t, webPod("cni/podns"))
+	nomads.WaitHTTP(t, "http", "/")
+	ours.WaitHTTP(t, "http", "/")
+	podns(t, node, "doctor").want(t, 0, "0 problems")
+
+	node.Sh(t, "nft flush ruleset; iptables -t nat -F")
+	podns(t, node, "doctor").want(t, problems, "1 problem,", "is on Nomad's bridge and has lost its iptables rules", "nomad alloc stop "+nomads.ID[:8])
+	ours.WaitHTTP(t, "http", "/")
+
+	nomads.Job.Stop(t)
+	node.Run(t, webPod("bridge")).WaitHTTP(t, "http", "/")
+	podns(t, node, "doctor").want(t, 0, "0 problems")
+}
+
 func TestDoctorFailsAFullDisk(t *testing.T) {
 	node := onSharedNode(t)
 	for name, fill := range map[string]string{
