@@ -1,13 +1,12 @@
-# The smallest pod: one task prints the processes that it sees, its sibling's among them.
+# The smallest pod: one task prints what its sibling writes to the pod's shared memory.
+# It runs on every kernel that podns supports.
 job "hello" {
   group "pod" {
-    meta { podns_share = "all" }
-
-    task "sleeper" {
+    task "clock" {
       driver = "podns"
       config {
-        command = "sleep"
-        args    = ["3600"]
+        command = "sh"
+        args    = ["-c", "while date >/dev/shm/now; do sleep 1; done"]
       }
     }
 
@@ -15,7 +14,7 @@ job "hello" {
       driver = "podns"
       config {
         command = "sh"
-        args    = ["-c", "while sleep 1; do cat /proc/[0-9]*/comm; done"]
+        args    = ["-c", "while sleep 1; do cat /dev/shm/now; done"]
       }
     }
   }
