@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/moby/sys/user"
+	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
 	"podns/driver/config"
@@ -173,6 +174,7 @@ func (p *Plan) UseImage(im *image.Image) (err error) {
 	if p.StopSignal, err = config.Signal(cmp.Or(im.Config.StopSignal, "SIGTERM")); err != nil {
 		return fmt.Errorf("STOPSIGNAL of image %q: %w", im.Ref, err)
 	}
+	p.serveSystemd(im, cgroups.IsCgroup2UnifiedMode())
 	root := p.Task.Root.Image
 	root.Layers, root.Volumes = im.Layers, p.unmounted(slices.Concat(root.Volumes, im.Config.Volumes))
 	p.Task.OCI.Process.Cwd = path.Join("/", cmp.Or(p.Task.OCI.Process.Cwd, im.Config.WorkingDir))
@@ -188,9 +190,9 @@ func (p *Plan) checkPID1(im *image.Image) error {
 	}
 	const remedy = `must be PID 1, and this pod shares pids: set pid_mode = "private" in the task`
 	command := p.Task.OCI.Process.Args[0]
-	hasS6 := slices.ContainsFunc(im.Layers, holdsS6)
+	hasS6 := holds(im, "package/admin/s6-overlay", "etc/s6-overlay", "etc/s6", "command/s6-overlay-suexec")
 	switch base := path.Base(command); {
-	case base == "systemd" || command == "/sbin/init" || command == "/usr/sbin/init":
+	case namesInit(command):
 		return errors.New(command + " " + remedy)
 	case hasS6 && base == "init":
 		return errors.New("s6's " + command + " " + remedy)
@@ -200,15 +202,18 @@ func (p *Plan) checkPID1(im *image.Image) error {
 	return nil
 }
 
-func holdsS6(layer string) bool {
-	root, err := os.OpenRoot(layer) // whose links must not lead to the host
-	if err != nil {
-		return false
-	}
-	defer root.Close()
-	return slices.ContainsFunc([]string{"package/admin/s6-overlay", "etc/s6-overlay", "etc/s6", "command/s6-overlay-suexec"}, func(marker string) bool {
-		_, err := root.Lstat(marker)
-		return err == nil
+// holds reports whether any layer of an image has one of the paths.
+func holds(im *image.Image, markers ...string) bool {
+	return slices.ContainsFunc(im.Layers, func(layer string) bool {
+		root, err := os.OpenRoot(layer) // whose links must not lead to the host
+		if err != nil {
+			return false
+		}
+		defer root.Close()
+		return slices.ContainsFunc(markers, func(marker string) bool {
+			_, err := root.Lstat(marker)
+			return err == nil
+		})
 	})
 }
 

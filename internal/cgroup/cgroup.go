@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/fscommon"
 	"github.com/opencontainers/cgroups/manager"
 	"golang.org/x/sys/unix"
 )
@@ -28,18 +29,37 @@ func Open(path string) (*Cgroup, error) {
 	return &Cgroup{m}, nil
 }
 
-// Pids lists the processes in the cgroup.
-func (c *Cgroup) Pids() ([]int, error) {
-	pids, err := c.manager.GetAllPids()
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) {
+// Pids lists the processes in the cgroup and beneath it.
+func (c *Cgroup) Pids() (pids []int, err error) {
+	if cgroups.IsCgroup2UnifiedMode() {
+		pids, err = pidsInTree(c.manager.Path(""))
+	} else {
+		pids, err = c.manager.GetAllPids()
+	}
+	if gone(err) {
 		return nil, nil
 	}
 	return pids, err
 }
 
+func gone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) }
+
+// occupied asks the kernel on cgroup v2, where a process that moves can elude a listing.
+func (c *Cgroup) occupied() (bool, error) {
+	if !cgroups.IsCgroup2UnifiedMode() {
+		pids, err := c.Pids()
+		return len(pids) > 0, err
+	}
+	populated, err := fscommon.GetValueByKey(c.manager.Path(""), "cgroup.events", "populated")
+	if gone(err) {
+		return false, nil
+	}
+	return populated > 0, err
+}
+
 // Kill sends SIGKILL to every process in the cgroup.
 func (c *Cgroup) Kill() error {
-	if pids, err := c.Pids(); len(pids) == 0 {
+	if occupied, err := c.occupied(); !occupied {
 		return err
 	}
 	// Under cgroup v1, frozen processes die only once thawed.
@@ -60,7 +80,11 @@ func (c *Cgroup) Kill() error {
 
 // Remove kills what is in the cgroup and removes it. Already gone counts as done.
 func (c *Cgroup) Remove() error {
-	if err := errors.Join(c.Kill(), c.manager.Destroy()); err != nil {
+	killErr := c.Kill()
+	if cgroups.IsCgroup2UnifiedMode() {
+		pruneTree(c.manager.Path(""))
+	}
+	if err := errors.Join(killErr, c.manager.Destroy()); err != nil {
 		return fmt.Errorf("remove cgroup: %w", err)
 	}
 	return nil

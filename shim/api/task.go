@@ -39,6 +39,9 @@ type Container struct {
 	Cpuset Cpuset      `json:"cpuset"`
 	Wall   bool        `json:"wall,omitempty"`
 	Init   bool        `json:"init,omitempty"`
+	// Delegate runs the task in a child of its cgroup, and lets it write there. It takes
+	// cgroup v2 and a cgroup namespace. A shim that ignores it leaves cgroups read-only.
+	Delegate bool `json:"delegate,omitempty"`
 	// Search lists directories in which a relative command is looked for before PATH.
 	Search []string `json:"search,omitempty"`
 }

@@ -79,6 +79,16 @@ func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, std
 		return nil, err
 	}
 	c.filterSessions = sync.OnceValue(func() error { return c.filterFirst(config) })
+	if spec.Delegate {
+		defer func() {
+			if err != nil {
+				err = errors.Join(err, c.cgroup.Remove())
+			}
+		}()
+		if err := delegate(config); err != nil {
+			return nil, fmt.Errorf("delegate a cgroup: %w", err)
+		}
+	}
 	if c.inner, err = libcontainer.Create(r.StateDir, id, config); err != nil {
 		return nil, fmt.Errorf("create container: %w", err)
 	}
@@ -182,7 +192,11 @@ const hookPatience = 10 * time.Second
 
 func (c *Container) destroy() error {
 	c.end()
-	killErr := c.cgroup.Kill()
+	end := c.cgroup.Kill
+	if c.spec.Delegate {
+		end = c.cgroup.Remove // libcontainer knows only the child
+	}
+	killErr := end()
 	ctx, cancel := context.WithTimeoutCause(context.Background(), hookPatience, errors.New("a device's poststop hook was killed for taking too long"))
 	defer cancel()
 	return errors.Join(killErr, withChildren(ctx, c.inner.Destroy))

@@ -7,6 +7,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
+	"github.com/opencontainers/cgroups"
+
 	"podns/test/cluster"
 	"podns/test/images"
 	"podns/test/testenv"
@@ -181,7 +184,11 @@ func TestInitSystemThatInsistsOnBeingPID1(t *testing.T) {
 			const remedy = `pid_mode = "private"`
 			refused := sharing("")
 			sharing(remedy).WaitLog(t, "main", "supervising")
-			run(t, node, task(name, "")).WaitLog(t, "main", "supervising")
+			alone := run(t, node, task(name, ""))
+			alone.WaitLog(t, "main", "supervising")
+			if strings.HasSuffix(program, "systemd") && !cgroups.IsCgroup2UnifiedMode() {
+				alone.WaitEvent(t, "main", api.TaskDriverMessage, "boots systemd", "cgroup v1", "privileged = true")
+			}
 			wantRefusal(t, refused, program, "PID 1", remedy)
 		})
 	}

@@ -23,10 +23,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/static"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"podns/test/testenv"
@@ -126,6 +128,14 @@ func hostFile(tb testing.TB, path string) File {
 	content, err := os.ReadFile(path)
 	testenv.Must(tb, err)
 	return File{Content: string(content), Mode: int64(info.Mode().Perm())}
+}
+
+// Save writes the image to a file, as "docker save" would.
+func (img Image) Save(tb testing.TB, path, tag string) {
+	tb.Helper()
+	ref, err := name.NewTag(tag)
+	testenv.Must(tb, err)
+	testenv.Must(tb, tarball.WriteToFile(path, ref, img.build(tb)))
 }
 
 // build leaves the layers uncompressed, which spares the tests some seconds.

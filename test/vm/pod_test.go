@@ -83,7 +83,7 @@ func TestPodOnCgroupV2(t *testing.T) {
 	if !cgroups.IsCgroup2UnifiedMode() {
 		t.Skip("needs cgroup v2: run make test-vm")
 	}
-	node := cluster.NewNode(t, nodeConfig)
+	node := cluster.SharedNode(t, nodeConfig)
 	alloc := node.Run(t, pod.Job()).WaitRunning(t)
 	report := map[string]string{}
 	for line := range strings.Lines(alloc.WaitLog(t, "side", "probed")) {
