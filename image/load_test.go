@@ -95,6 +95,9 @@ func FuzzArchive(f *testing.F) {
 		if err != nil {
 			return
 		}
+		if names, err := a.names(); err == nil && len(names) > len(data) {
+			t.Errorf("%d images in %d bytes", len(names), len(data))
+		}
 		p, err := a.plan(t.Context(), must(registry.ParseRef("app:1")))
 		if err != nil {
 			return
