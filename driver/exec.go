@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/grpc"
 
 	"podns/driver/proto"
-	"podns/sandbox/shimctl"
 	"podns/shim/api"
 )
 
@@ -29,7 +29,7 @@ func (d *driver) ExecTask(ctx context.Context, req *proto.ExecTaskRequest) (*pro
 		stdout, stderr tail
 		exit           api.Exit
 	)
-	session, err := t.Exec(ctx, req.GetCommand(), false)
+	session, err := t.Exec(ctx, req.GetCommand(), nil)
 	if err == nil {
 		_ = session.CloseInput()
 		exit, err = session.Wait(&stdout, &stderr)
@@ -69,7 +69,12 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 	if err != nil {
 		return err
 	}
-	session, err := t.Exec(stream.Context(), setup.GetCommand(), setup.GetTty())
+	in := receive(stream)
+	var terminal *specs.Box
+	if setup.GetTty() {
+		terminal = in.awaitSize()
+	}
+	session, err := t.Exec(stream.Context(), setup.GetCommand(), terminal)
 	if err != nil {
 		// Said as a shell would say it: Nomad puts a call's error in a WebSocket close
 		// frame, and loses one that is too long for that.
@@ -79,7 +84,7 @@ func (d *driver) ExecTaskStreaming(stream execStream) error {
 		}
 		return finish(stream, &proto.ExitResult{ExitCode: cannotRun})
 	}
-	go feed(stream, session) // ends with the stream, which ends with this call
+	go in.feed(session) // ends with the stream, which ends with this call
 
 	var sending sync.Mutex
 	output := func(frame func(*proto.ExecData) *proto.ExecOutput) writerFunc {
@@ -107,25 +112,6 @@ func finish(stream execStream, result *proto.ExitResult) error {
 		}
 	}
 	return nil
-}
-
-// feed passes on the user's frames. That the process no longer listens is no error.
-func feed(stream execStream, session *shimctl.Session) {
-	for {
-		frame, err := stream.Recv()
-		if err != nil {
-			return
-		}
-		if size := frame.GetTtySize(); size != nil {
-			_ = session.Resize(uint16(size.GetHeight()), uint16(size.GetWidth()))
-		}
-		if data := frame.GetStdin().GetData(); len(data) > 0 {
-			_, _ = session.Write(data)
-		}
-		if frame.GetStdin().GetClose() {
-			_ = session.CloseInput()
-		}
-	}
 }
 
 type writerFunc func([]byte) (int, error)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/cgroup"
@@ -154,11 +155,11 @@ func (t *Task) kill(reason string) error {
 }
 
 // Exec starts a command in the task. It is killed if ctx ends.
-func (t *Task) Exec(ctx context.Context, args []string, tty bool) (*shimctl.Session, error) {
+func (t *Task) Exec(ctx context.Context, args []string, terminal *specs.Box) (*shimctl.Session, error) {
 	if err := t.checkRunning(); err != nil {
 		return nil, err
 	}
-	return t.pod.shim.Exec(ctx, t.key, args, tty)
+	return t.pod.shim.Exec(ctx, t.key, args, terminal)
 }
 
 // Stats reads the task's CPU and memory use.

@@ -91,7 +91,7 @@ func (b *bed) start(pod, name string, edit func(*spec.Pod, *spec.Task)) (*sandbo
 // sh returns all that a script prints in a task.
 func (b *bed) sh(task *sandbox.Task, script string) string {
 	b.tb.Helper()
-	session, err := task.Exec(context.Background(), []string{"sh", "-c", "exec 2>&1; " + script}, false)
+	session, err := task.Exec(context.Background(), []string{"sh", "-c", "exec 2>&1; " + script}, nil)
 	if err != nil {
 		b.tb.Fatal(err)
 	}

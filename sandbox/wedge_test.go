@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/failpoint"
@@ -90,7 +91,7 @@ func TestExecsAsATaskExitsLeaveNoZombie(t *testing.T) {
 
 func execUntilRefused(ctx context.Context, task *sandbox.Task) {
 	for ctx.Err() == nil {
-		if session, err := task.Exec(ctx, []string{"true"}, false); err == nil {
+		if session, err := task.Exec(ctx, []string{"true"}, nil); err == nil {
 			_, _ = session.Wait(io.Discard, io.Discard)
 		} else if _, ended := task.Exit(); ended {
 			return
@@ -283,7 +284,7 @@ func TestSessionMayLetGoOfItsTerminalAndComeBack(t *testing.T) {
 	testenv.Must(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	session, err := task.Exec(ctx, []string{"sh", "-c", "exec </dev/null >/dev/null 2>&1; sleep 0.5; echo after >/dev/tty"}, true)
+	session, err := task.Exec(ctx, []string{"sh", "-c", "exec </dev/null >/dev/null 2>&1; sleep 0.5; echo after >/dev/tty"}, &specs.Box{})
 	testenv.Must(t, err)
 	var out bytes.Buffer
 	if exit, err := session.Wait(&out, io.Discard); err != nil || exit.Code != 0 || out.String() != "after\r\n" {

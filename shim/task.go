@@ -143,6 +143,7 @@ func (t *task) kill(reason string) error {
 }
 
 func (t *task) exec(ctx context.Context, x *exchange) (api.Reply, error) {
+	x.stdio.Size = x.Size
 	process, err := t.container.Exec(ctx, x.Args, x.stdio)
 	x.stdio.Close()
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -119,6 +120,9 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 	spec.Env = api.WithDefault(spec.Env, "PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
 	if name := os.Getenv("TERM"); spec.Terminal && name != "" {
 		spec.Env = api.WithDefault(spec.Env, "TERM", name)
+	}
+	if columns, rows, err := term.GetSize(int(os.Stdout.Fd())); err == nil {
+		spec.Size = &specs.Box{Height: uint(rows), Width: uint(columns)}
 	}
 	session, err := task.Run(cmd.Context(), info.Record, spec)
 	if err != nil {

@@ -24,6 +24,7 @@ type Spec struct {
 	Root      api.Root
 	Args, Env []string
 	Terminal  bool
+	Size      *specs.Box // of the terminal, if known
 	// Task is the one whose pid namespace to join. Without it, that is the pod's if
 	// the pod shares pids, and otherwise a new one.
 	Task   string
@@ -74,6 +75,7 @@ func (t *Task) describe(s Spec, allocDir string) *spec.Task {
 	task.Root, task.Terminal, task.Net = s.Root, s.Terminal, spec.OnHost
 	oci := task.OCI
 	oci.Process.Args, oci.Process.Env, oci.Process.NoNewPrivileges = s.Args, s.Env, true
+	oci.Process.ConsoleSize = s.Size
 	oci.Process.Capabilities.Bounding = append(spec.DefaultCapabilities(), "CAP_NET_RAW", "CAP_SYS_PTRACE")
 	oci.Linux.CgroupsPath = t.cgroup()
 	oci.Mounts = []specs.Mount{

@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/drain"
@@ -22,9 +23,9 @@ type Session struct {
 	outputs []*drain.Reader // stdout, and without a terminal stderr
 }
 
-// Exec starts a command in a running task.
-func (c Client) Exec(ctx context.Context, key string, args []string, tty bool) (*Session, error) {
-	return c.attach(ctx, api.Request{Op: api.OpExec, Key: key, Args: args}, tty)
+// Exec starts a command in a running task. Given a size, which may be zero, it has a terminal.
+func (c Client) Exec(ctx context.Context, key string, args []string, terminal *specs.Box) (*Session, error) {
+	return c.attach(ctx, api.Request{Op: api.OpExec, Key: key, Args: args, Size: terminal}, terminal != nil)
 }
 
 // Run starts a task that leaves nothing in the shim once it ends.

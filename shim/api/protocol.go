@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"podns/internal/final"
@@ -52,12 +53,13 @@ const (
 
 // Request opens a call.
 type Request struct {
-	Op     Op       `json:"op"`
-	Key    string   `json:"key,omitempty"` // names a task within its pod
-	Task   *Task    `json:"task,omitempty"`
-	Args   []string `json:"args,omitempty"`
-	Signal int      `json:"signal,omitempty"`
-	Reason string   `json:"reason,omitempty"`
+	Op     Op         `json:"op"`
+	Key    string     `json:"key,omitempty"` // names a task within its pod
+	Task   *Task      `json:"task,omitempty"`
+	Args   []string   `json:"args,omitempty"`
+	Size   *specs.Box `json:"size,omitempty"` // of an exec's terminal; the first release ignores it
+	Signal int        `json:"signal,omitempty"`
+	Reason string     `json:"reason,omitempty"`
 }
 
 // Needs lists the features without which a shim must refuse the request.
@@ -117,8 +119,9 @@ func (e *Error) Unwrap() (marks []error) {
 
 // Stdio is what a process reads and writes: three files, or a terminal.
 type Stdio struct {
-	In, Out, Err *os.File // nil is /dev/null
-	Console      *os.File // the far end of a [Console]
+	In, Out, Err *os.File   // nil is /dev/null
+	Console      *os.File   // the far end of a [Console]
+	Size         *specs.Box // that the terminal starts with, if known
 }
 
 // Close closes all of the files.

@@ -101,6 +101,7 @@ func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, std
 	if err := r.describeToHooks(id, spec.OCI, config); err != nil {
 		return nil, err
 	}
+	stdio.Size = spec.OCI.Process.ConsoleSize
 	if c.Process, err = c.spawn(ctx, spec.OCI.Process.Args, stdio, true); err != nil {
 		return nil, err
 	}

@@ -93,6 +93,9 @@ func connect(s api.Stdio, p *libcontainer.Process) {
 	if s.Err != nil {
 		p.Stderr = s.Err
 	}
+	if s.Size != nil {
+		p.ConsoleHeight, p.ConsoleWidth = uint16(s.Size.Height), uint16(s.Size.Width)
+	}
 }
 
 // candidates lists the paths at which a command may be.

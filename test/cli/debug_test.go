@@ -66,7 +66,7 @@ func TestDebugAPodWithoutAShell(t *testing.T) {
 	debugSh(t, alloc, look+"echo oops >&2; exit 7").want(t, 7, "the workload's file", "1002", address, "oops")
 	debugSh(t, alloc, look+"cat /marker; touch /new", "--image", tools).want(t, 0, "the workload's file", address, "the tools' file")
 	debugSh(t, alloc, "touch /usr/x").want(t, 1, "Read-only")
-	onTerminal(t, node, "debug "+alloc.ID, "until [ \"$(stty size)\" = '30 111' ]; do :; done; tty; exit 9\n").want(t, 9, "/dev/pts/0")
+	onTerminal(t, node, "debug "+alloc.ID, "stty size; tty; exit 9\n").want(t, 9, "30 111", "/dev/pts/0")
 	podns(t, node, "debug", alloc.ID, "--", "no-such-program").want(t, 125, "no-such-program")
 	podns(t, node, "debug", alloc.ID, "--task", "other").want(t, 125, `task "other" is not running`)
 	piped := node.Command(installed, "debug", alloc.ID, "--", "tr", "a-z", "A-Z")
