@@ -98,6 +98,9 @@ func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, std
 		}
 	}()
 	failpoint.Hit("container.created")
+	if err := c.useNomadsCpuset(); err != nil {
+		return nil, err
+	}
 	if err := r.describeToHooks(id, spec.OCI, config); err != nil {
 		return nil, err
 	}

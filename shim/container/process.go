@@ -63,15 +63,14 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 	connect(stdio, p.inner)
 
 	err = withChildren(ctx, func() (err error) {
-		err = c.inner.Run(p.inner)
+		if err = joinCpuset(c.spec.Cpuset); err == nil {
+			err = c.inner.Run(p.inner)
+		}
 		far.Close()
 		if err != nil {
 			return err
 		}
 		if p.Pid, err = p.inner.Pid(); err != nil {
-			return err
-		}
-		if err := joinCpuset(c.spec.Cpuset, p.Pid); err != nil {
 			return err
 		}
 		return plan.Run(near)

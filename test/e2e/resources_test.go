@@ -91,6 +91,17 @@ func TestResourcesAreEnforcedInNomadsCgroups(t *testing.T) {
 		}
 		return nil
 	})
+
+	// Runtimes size their thread pools by these files.
+	const ownView = `cd /sys/fs/cgroup
+		grep -F .. /proc/self/cgroup || true
+		cat cpuset/cpuset.cpus 2>/dev/null || cat cpuset.cpus.effective`
+	if got := pinned.Sh(t, "pinned", ownView); got != core {
+		t.Errorf("the task with core %s finds in its cgroup: %s", core, got)
+	}
+	if got, want := alloc.Sh(t, "small", ownView), alloc.Sh(t, "small", "grep Cpus_allowed_list /proc/self/status | cut -f 2"); got != want {
+		t.Errorf("the task that runs on %s finds in its cgroup: %s", want, got)
+	}
 }
 
 func keepsReservations(t *testing.T, node *cluster.Node) bool {
