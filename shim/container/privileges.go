@@ -12,15 +12,21 @@ import (
 )
 
 // capabilities returns those that the stage starts with, and notes in plan those
-// that the command does. Root has the bounding set; others only the ambient one.
+// that the command is executed with. Root keeps the bounding set; others only the ambient one.
+//
+// As under docker, any user holds the bounding set up to that execve, if lent is set.
+// Under no_new_privs, a file's capabilities count only as far as they are already held.
 //
 // Without no_new_privs, loading a seccomp filter takes SYS_ADMIN. The stage then
 // borrows that, and SETPCAP to give it back.
-func capabilities(process *specs.Process, plan *stage.Plan) *configs.Capabilities {
+func capabilities(process *specs.Process, lent bool, plan *stage.Plan) *configs.Capabilities {
 	bounding, ambient := process.Capabilities.Bounding, process.Capabilities.Ambient
-	permitted := ambient
-	if process.User.UID == 0 {
-		permitted, ambient = bounding, nil
+	permitted, carried := ambient, ambient // through the execve of the stage
+	switch {
+	case process.User.UID == 0:
+		permitted, carried, ambient = bounding, nil, nil
+	case lent:
+		permitted, carried = bounding, bounding
 	}
 	var borrowed []string
 	if len(plan.Filter) > 0 && !process.NoNewPrivileges {
@@ -32,8 +38,8 @@ func capabilities(process *specs.Process, plan *stage.Plan) *configs.Capabilitie
 		Bounding:    slices.Concat(bounding, borrowed),
 		Permitted:   slices.Concat(permitted, borrowed),
 		Effective:   permitted,
-		Inheritable: slices.Concat(ambient, borrowed),
-		Ambient:     slices.Concat(ambient, borrowed),
+		Inheritable: slices.Concat(carried, borrowed),
+		Ambient:     slices.Concat(carried, borrowed),
 	}
 }
 

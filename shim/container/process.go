@@ -44,6 +44,8 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 	if stdio.Console != nil {
 		plan.Env = api.WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
 	}
+	// An init would keep what it was lent, and the wall promises that files confer nothing.
+	asDocker := c.spec.Root.Image != nil && !plan.Init && !plan.Wall
 	p := &Process{inner: &libcontainer.Process{
 		Init:          first,
 		Args:          stage.Args(),
@@ -51,7 +53,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 		Cwd:           oci.Cwd,
 		UID:           int(oci.User.UID),
 		GID:           int(oci.User.GID),
-		Capabilities:  capabilities(oci, plan),
+		Capabilities:  capabilities(oci, asDocker, plan),
 		Rlimits:       rlimits(oci.Rlimits),
 		ExtraFiles:    []*os.File{c.runtime.Exe, far},
 		ConsoleSocket: stdio.Console,

@@ -56,11 +56,19 @@ func TestCommandHasItsOwnPrivilegesAndNoneThatWereBorrowed(t *testing.T) {
 		},
 		"no-new-privileges": {
 			user: "nobody", keys: `security_opt = ["no-new-privileges"]`,
-			want: map[string]string{"/plain": has(65534, noCaps, defaultCaps, 1), "/setuid": has(65534, noCaps, defaultCaps, 1)},
+			want: map[string]string{
+				"/plain":   has(65534, noCaps, defaultCaps, 1),
+				"/setuid":  has(65534, noCaps, defaultCaps, 1),
+				"/filecap": has(65534, bindService, defaultCaps, 1),
+			},
 		},
 		"behind the wall": {
 			user: "nobody", share: "pid",
-			want: map[string]string{"/plain": has(65534, noCaps, defaultCaps, 1), "/setuid": has(65534, noCaps, defaultCaps, 1)},
+			want: map[string]string{
+				"/plain":   has(65534, noCaps, defaultCaps, 1),
+				"/setuid":  has(65534, noCaps, defaultCaps, 1),
+				"/filecap": has(65534, noCaps, defaultCaps, 1),
+			},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
