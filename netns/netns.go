@@ -172,13 +172,14 @@ func Inode(path string) (uint64, error) {
 	return file.Ino, nil
 }
 
-// Stage cuts the calling thread's new mount namespace off from the host, and gives it a small
-// tmpfs at dir to build in.
-func Stage(dir string) error {
+// Stage cuts the calling thread's new mount namespace off from the host, and gives it a
+// tmpfs at dir to build in, with little room beyond that many bytes of content.
+func Stage(dir string, content int) error {
+	const spare = 4 << 20
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return fmt.Errorf("detach from the host's mounts: %w", err)
 	}
-	if err := unix.Mount("tmpfs", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=4m"); err != nil {
+	if err := unix.Mount("tmpfs", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, fmt.Sprint("mode=755,size=", content+spare)); err != nil {
 		return fmt.Errorf("mount tmpfs on %q: %w", dir, err)
 	}
 	return nil

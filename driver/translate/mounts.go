@@ -95,7 +95,7 @@ func checkTarget(target string) error {
 		return errors.New("the target must be an absolute path in the task, other than /")
 	}
 	// The stage is executed through /proc/self/fd, with capabilities that the task is not
-	// to have. libcontainer would allow this mount where an image's /proc is a link.
+	// to have. libcontainer alone would allow some such mounts.
 	if path.Clean(target) == "/proc" {
 		return errors.New("a task's /proc cannot be replaced: choose another target, such as /host/proc")
 	}

@@ -37,7 +37,7 @@ func (n *Node) template() (string, error) {
 // shed leaves the calling thread's namespace with dir, and with what libcontainer
 // looks at before it enters a task's root.
 func shed(dir string) error {
-	if err := netns.Stage(dir); err != nil {
+	if err := netns.Stage(dir, 0); err != nil {
 		return err
 	}
 	for _, path := range []string{dir, "/proc", "/sys"} {

@@ -66,11 +66,12 @@ func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, std
 	if err != nil {
 		return nil, err
 	}
-	root, err := rootfs.Prepare(r.Staging, spec.Root, spec.OCI.Mounts)
+	root, err := rootfs.Prepare(r.Staging, spec.Root, spec.OCI.Mounts, spec.OCI.Process.Cwd)
 	if err != nil {
 		return nil, err
 	}
 	defer root.Close()
+	spec.Root.Files = nil // the node's /etc/hosts can have megabytes
 	if err := resolveUser(spec.User, root, spec.OCI.Process); err != nil {
 		return nil, err
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"os"
 	"slices"
 
 	"github.com/moby/sys/user"
@@ -17,15 +18,15 @@ import (
 
 // resolveUser fills in the process's ids and HOME as docker does.
 func resolveUser(u api.User, root *rootfs.Namespace, process *specs.Process) error {
-	passwd, err := readDatabase(root, "/etc/passwd")
+	passwd, err := readDatabase(root.Open, "/etc/passwd")
 	if err != nil {
 		return err
 	}
-	group, err := readDatabase(root, "/etc/group")
+	group, err := readDatabase(root.Open, "/etc/group")
 	if err != nil {
 		return err
 	}
-	found, err := user.GetExecUser(u.Name, &user.ExecUser{Home: "/"}, bytes.NewReader(passwd), bytes.NewReader(group))
+	found, err := user.GetExecUser(u.Name, nil, bytes.NewReader(passwd), bytes.NewReader(group))
 	if err != nil {
 		return final.Errorf("user %q is not in the image: %w: name one that is, or give a numeric uid:gid", u.Name, err)
 	}
@@ -44,13 +45,26 @@ func resolveUser(u api.User, root *rootfs.Namespace, process *specs.Process) err
 	if min(found.Uid, found.Gid) < 0 || max(found.Uid, found.Gid) > maxID {
 		return final.Errorf("user %q has the ids %d:%d, which are out of range", u.Name, found.Uid, found.Gid)
 	}
-	process.Env = api.WithDefault(process.Env, "HOME", found.Home)
+	process.Env = slices.DeleteFunc(process.Env, func(entry string) bool { return entry == "HOME=" })
+	if lookupEnv(process.Env, "HOME") == "" {
+		process.Env = append(process.Env, "HOME="+home(root, found.Uid))
+	}
 	return nil
 }
 
-func readDatabase(root *rootfs.Namespace, path string) ([]byte, error) {
+// home is looked up as runc does it: by uid, and in any file that the job mounts over the image's.
+func home(root *rootfs.Namespace, uid int) string {
+	passwd, _ := readDatabase(root.OpenMounted, "/etc/passwd") // an unreadable one names no home
+	users, _ := user.ParsePasswdFilter(bytes.NewReader(passwd), func(u user.User) bool { return u.Uid == uid })
+	if len(users) == 0 {
+		return "/"
+	}
+	return users[0].Home
+}
+
+func readDatabase(open func(string, fs.FileMode) (*os.File, error), path string) ([]byte, error) {
 	const maxSize = 10 << 20
-	file, err := root.Open(path, 0)
+	file, err := open(path, 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {

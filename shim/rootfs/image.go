@@ -10,10 +10,9 @@ import (
 	"strings"
 	"syscall"
 
-	securejoin "github.com/cyphar/filepath-securejoin"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"podns/internal/nofollow"
 	"podns/shim/api"
 )
 
@@ -23,7 +22,7 @@ const (
 	scratchName = "scratch"
 )
 
-func (n *Namespace) gatherImage(im *api.ImageRoot) (func(string) error, error) {
+func (n *Namespace) gatherImage(im *api.ImageRoot, mounts []specs.Mount, workDir string) (func(string) error, error) {
 	layers, layersErr := n.clone(filepath.Dir(im.Layers[0]), "bind")
 	scratch, scratchErr := n.clone(im.Scratch, "bind")
 	return func(root string) error {
@@ -34,7 +33,7 @@ func (n *Namespace) gatherImage(im *api.ImageRoot) (func(string) error, error) {
 		if err := n.mountOverlay(root, im.Layers); err != nil {
 			return err
 		}
-		if err := errors.Join(clearEtc(root), n.openRoot(root)); err != nil {
+		if err := errors.Join(furnish(root, mounts, workDir), n.openRoot(root)); err != nil {
 			return err
 		}
 		return n.stageVolumes(im.Volumes)
@@ -62,24 +61,6 @@ func (n *Namespace) mountOverlay(root string, layers []string) error {
 	options := "volatile,index=off,redirect_dir=on,upperdir=" + upper + ",workdir=" + work + ",lowerdir=" + strings.Join(lower, ":")
 	if err := unix.Mount("overlay", root, "overlay", 0, options); err != nil {
 		return fmt.Errorf("mount the image: %w: the kernel needs overlayfs, and data_dir a filesystem that can hold its upper layer, such as ext4 or xfs", err)
-	}
-	return nil
-}
-
-// clearEtc removes links and directories from where every task has a file mounted, as
-// docker does: a link may lead where nothing can be. No task can race with this yet.
-func clearEtc(root string) error {
-	etc, err := securejoin.SecureJoin(root, "etc")
-	if err != nil {
-		return fmt.Errorf("the image's /etc: %w", err)
-	}
-	for _, name := range []string{"hostname", "hosts", "resolv.conf"} {
-		path := filepath.Join(etc, name)
-		if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-			if err := os.RemoveAll(path); err != nil {
-				return fmt.Errorf("replace the image's /etc/%s: %w", name, err)
-			}
-		}
 	}
 	return nil
 }
@@ -127,20 +108,4 @@ func mkdirLike(path string, model fs.FileInfo) error {
 	}
 	owner := model.Sys().(*syscall.Stat_t)
 	return errors.Join(os.Chown(path, int(owner.Uid), int(owner.Gid)), os.Chmod(path, model.Mode()))
-}
-
-// Open reads a file of the given type from the root, resolving links as the task would.
-func (n *Namespace) Open(path string, kind fs.FileMode) (*os.File, error) {
-	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS}
-	fd, err := -1, error(unix.EAGAIN)
-	// EAGAIN: something was renamed or mounted, anywhere, while ".." was resolved.
-	for try := 0; errors.Is(err, unix.EAGAIN) && try < 1000; try++ {
-		fd, err = unix.Openat2(int(n.Root.Fd()), path, &how)
-	}
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-	}
-	handle := os.NewFile(uintptr(fd), path)
-	defer handle.Close()
-	return nofollow.Reopen(handle, kind, unix.O_RDONLY)
 }

@@ -36,13 +36,14 @@ type Namespace struct {
 	dir    string
 	staged int
 	clones []*os.File
+	bound  map[string]*os.File // those of clones that are the task's bind mounts, by destination
 }
 
 // Prepare builds a root filesystem under dir, an empty directory that stays empty
 // on the host. Of mounts with one destination the last wins. Sources of bind mounts
 // must be free of symbolic links, and are pinned before this returns.
-func Prepare(dir string, spec api.Root, mounts []specs.Mount) (_ *Namespace, err error) {
-	n := &Namespace{dir: dir}
+func Prepare(dir string, spec api.Root, mounts []specs.Mount, workDir string) (_ *Namespace, err error) {
+	n := &Namespace{dir: dir, bound: map[string]*os.File{}}
 	defer func() {
 		if err != nil {
 			n.Close()
@@ -61,12 +62,12 @@ func Prepare(dir string, spec api.Root, mounts []specs.Mount) (_ *Namespace, err
 			}
 		}
 	}
-	fill, err := n.gather(spec)
+	fill, err := n.gather(spec, mounts, workDir)
 	if err != nil {
 		return nil, err
 	}
 	err = netns.CopyMounts(spec.Origin(), func() error {
-		if err := n.build(fill); err != nil {
+		if err := n.build(fill, spec.Files); err != nil {
 			return err
 		}
 		if view != nil {
@@ -96,6 +97,7 @@ func Prepare(dir string, spec api.Root, mounts []specs.Mount) (_ *Namespace, err
 
 // add gives a mount to the root, and to any view. tree is the source of a bind mount.
 func (n *Namespace) add(m specs.Mount, tree *os.File, v *view) (err error) {
+	n.bound[path.Join("/", m.Destination)] = tree
 	if tree != nil {
 		if err := n.stage(tree, m.Destination); err != nil {
 			return err
@@ -123,10 +125,10 @@ func (n *Namespace) clone(source string, options ...string) (*os.File, error) {
 }
 
 // gather clones what a root is made of, and returns how to make it from that.
-func (n *Namespace) gather(spec api.Root) (fill func(root string) error, err error) {
+func (n *Namespace) gather(spec api.Root, mounts []specs.Mount, workDir string) (fill func(root string) error, err error) {
 	switch {
 	case spec.Image != nil:
-		return n.gatherImage(spec.Image)
+		return n.gatherImage(spec.Image, mounts, workDir)
 	case spec.Host != nil:
 		return n.gatherHost(spec.Host)
 	default:
@@ -134,8 +136,12 @@ func (n *Namespace) gather(spec api.Root) (fill func(root string) error, err err
 	}
 }
 
-func (n *Namespace) build(fill func(root string) error) error {
-	if err := netns.Stage(n.dir); err != nil {
+func (n *Namespace) build(fill func(root string) error, files map[string]string) error {
+	size := 0
+	for _, content := range files {
+		size += len(content)
+	}
+	if err := netns.Stage(n.dir, size); err != nil {
 		return err
 	}
 	root := filepath.Join(n.dir, api.RootName)

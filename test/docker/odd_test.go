@@ -49,7 +49,7 @@ func TestOddImagesLookAsUnderDocker(t *testing.T) {
 		},
 		"number-without-passwd": {
 			layers: []images.Layer{{"/.wh.etc": {}}}, config: images.Config{User: "4242"},
-			want: cluster.Probe{"id -u; id -g": "4242 0", "echo $HOME": "/", "ls /etc": "hostname hosts resolv.conf"},
+			want: cluster.Probe{"id -u; id -g": "4242 0", "echo $HOME": "/", "ls /etc": "hostname hosts mtab resolv.conf"},
 		},
 		"whiteouts": {
 			layers: []images.Layer{

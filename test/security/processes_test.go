@@ -104,12 +104,20 @@ func TestImageCannotStandInForTheStage(t *testing.T) {
 		perms       = "755"
 		data        = "#!/bin/sh\n` + report + `"
 	}`
+	// As under docker, a directory takes the link's place.
+	t.Run("/proc is a link", func(t *testing.T) {
+		t.Parallel()
+		config := fmt.Sprintf("image = %q", registry.Push(t, "impostor:linked", linked))
+		alloc := node.Run(t, alone(cluster.Task{Script: "echo the command, $(" + report + ")", Config: config}).Job())
+		if got := alloc.WaitLog(t, "main", "SYS_ADMIN\n"); got != "the command, without SYS_ADMIN\n" {
+			t.Errorf("the task printed %q", got)
+		}
+	})
 	for i, tc := range []struct {
 		name         string
 		image        images.Image
 		config, want string
 	}{
-		{"/proc is a link", linked, "", "/proc"},
 		{"a mount replaces /proc", linked, `volumes = ["local/fake:/proc"]`, "/proc"},
 		{"a mount covers the descriptors", covered, `volumes = ["local/fake/self/fd:/proc/self/fd"]`, "/proc"},
 		{"a mount covers the root", covered, `volumes = ["local/fake:/mnt/top"]`, "top of rootfs"},
