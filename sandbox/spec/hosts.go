@@ -19,9 +19,7 @@ ff02::2	ip6-allrouters
 // hosts returns a task's /etc/hosts.
 func (s Site) hosts(task *Task, hostname string) string {
 	var file strings.Builder
-	if task.Net == OnHost {
-		file.WriteString(strings.TrimSuffix(s.NodeHosts, "\n") + "\n")
-	} else {
+	if task.Net != OnHost {
 		file.WriteString(loopbackHosts)
 	}
 	for _, host := range task.ExtraHosts {
@@ -30,9 +28,16 @@ func (s Site) hosts(task *Task, hostname string) string {
 		}
 		fmt.Fprintf(&file, "%s\t%s\n", host.Address, host.Name)
 	}
+	// The first line with a name wins, and as under docker the job's overrule the node's.
+	if task.Net == OnHost {
+		file.WriteString(strings.TrimSuffix(s.NodeHosts, "\n") + "\n")
+	}
 	addrs := PrimaryAddrs(s.Interfaces)
 	if len(addrs) == 0 && (task.Net != OnHost || hostname != s.NodeName) {
 		addrs = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 1, 1})}
+	}
+	if short, _, dotted := strings.Cut(hostname, "."); dotted {
+		hostname += " " + short
 	}
 	for _, addr := range addrs {
 		fmt.Fprintf(&file, "%s\t%s\n", addr, hostname)
