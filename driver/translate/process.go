@@ -155,11 +155,15 @@ func (p *Plan) argv(im image.Config) []string {
 // finishEnv lays the job's environment over an image's. None of it is the agent's.
 func (p *Plan) finishEnv(image []string) {
 	all := map[string]string{"PATH": defaultPath}
-	for _, entry := range image {
+	// As in Docker Engine, the first entry with a name wins, and a bare name unsets a default.
+	for _, entry := range slices.Backward(image) {
 		if key, value, ok := strings.Cut(entry, "="); ok {
 			all[key] = value
+		} else {
+			delete(all, key)
 		}
 	}
+	p.Task.NoHostnameEnv = slices.Contains(image, "HOSTNAME")
 	maps.Copy(all, p.env)
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		p.Task.OCI.Process.Env = append(p.Task.OCI.Process.Env, key+"="+all[key])
@@ -172,7 +176,8 @@ func (p *Plan) UseImage(im *image.Image) (err error) {
 		return fmt.Errorf("image %q names no command: set command or entrypoint", im.Ref)
 	}
 	if p.StopSignal, err = config.Signal(cmp.Or(im.Config.StopSignal, "SIGTERM")); err != nil {
-		return fmt.Errorf("STOPSIGNAL of image %q: %w", im.Ref, err)
+		p.StopSignal = unix.SIGTERM
+		p.noticef("The image's STOPSIGNAL %.80q is not a signal, so SIGTERM stands in for it, as under docker", im.Config.StopSignal)
 	}
 	p.serveSystemd(im, cgroups.IsCgroup2UnifiedMode())
 	root := p.Task.Root.Image

@@ -3,6 +3,7 @@ package translate
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -50,8 +51,10 @@ func TestStopSignalAsImagesSpellIt(t *testing.T) {
 		testenv.Must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: text}}))
 		equal(t, text, plan.StopSignal, want)
 	}
-	err := newRequest(t, config.Task{}).plan(t).UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: "SIGNOPE"}})
-	wantError(t, err, "STOPSIGNAL")
+	plan := newRequest(t, config.Task{}).plan(t)
+	testenv.Must(t, plan.UseImage(&image.Image{Config: image.Config{Cmd: []string{"app"}, StopSignal: "SIGNOPE"}}))
+	equal(t, "an unknown one", plan.StopSignal, unix.SIGTERM)
+	testenv.WantContains(t, strings.Join(plan.Notices, "\n"), `STOPSIGNAL "SIGNOPE"`)
 }
 
 func TestVolumesOfAnImageYieldToTheTasksMounts(t *testing.T) {

@@ -94,6 +94,10 @@ func (t *translation) memory() {
 	}
 	memory := &specs.LinuxMemory{}
 	t.Task.OCI.Linux.Resources.Memory = memory
+	// Swap is off. A v1 kernel that does not account for it can only be discouraged.
+	if cgroups.PathExists(cgroupRoot + "/memory/memory.swappiness") {
+		memory.Swappiness = new(uint64(0))
+	}
 	// Up to Nomad 2.0.3, "no limit" arrives with the size of /secrets added to its -1.
 	if hard != 0 && hard < soft {
 		memory.Reservation = new(soft * mib)
@@ -105,12 +109,9 @@ func (t *translation) memory() {
 	if hard > soft {
 		memory.Reservation = new(soft * mib)
 	}
-	// Swap is off. A v1 kernel that does not account for it can only be discouraged.
 	memory.Limit = new(hard * mib)
 	if cgroups.IsCgroup2UnifiedMode() || cgroups.PathExists(cgroupRoot+"/memory/memory.memsw.limit_in_bytes") {
 		memory.Swap = memory.Limit
-	} else {
-		memory.Swappiness = new(uint64(0))
 	}
 }
 

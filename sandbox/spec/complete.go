@@ -35,7 +35,10 @@ func (t *Task) Complete(site Site) {
 	t.Root.ReadonlyFiles = t.OCI.Root.Readonly
 
 	process.Cwd = cmp.Or(process.Cwd, "/")
-	process.Env = api.WithDefault(slices.Concat(process.Env, addressEnv(site.Interfaces)), "HOSTNAME", place.Hostname)
+	process.Env = slices.Concat(process.Env, addressEnv(site.Interfaces))
+	if !t.NoHostnameEnv {
+		process.Env = api.WithDefault(process.Env, "HOSTNAME", place.Hostname)
+	}
 	process.NoNewPrivileges = process.NoNewPrivileges || t.Wall
 	if t.UTS != OnHost && place.UTS == "" {
 		t.OCI.Hostname = place.Hostname
