@@ -96,12 +96,15 @@ func survey(site *spec.Site, net network.Network, task *spec.Task) (err error) {
 	return nil
 }
 
-// confine says which system calls and devices the task may use.
+// confine says which system calls, files of the kernel and devices the task may use.
 func (n *Node) confine(task *spec.Task) (err error) {
 	if !task.NoSeccomp {
 		if task.Filter, err = n.filters.Compile(task.SeccompProfile, task.OCI.Process.Capabilities.Bounding); err != nil {
 			return final.Mark(err)
 		}
+	}
+	if linux := task.OCI.Linux; linux.MaskedPaths != nil {
+		linux.MaskedPaths = slices.Concat(linux.MaskedPaths, throttleCounters())
 	}
 	if task.Privileged {
 		if err := devices.AddAll(task.OCI); err != nil {
@@ -113,6 +116,12 @@ func (n *Node) confine(task *spec.Task) (err error) {
 	}
 	return devices.AddCDI(task.OCI, task.CDIDevices, n.CDIDirs)
 }
+
+// throttleCounters tell of other tenants' load, so docker hides them.
+var throttleCounters = sync.OnceValue(func() []string {
+	paths, _ := filepath.Glob("/sys/devices/system/cpu/cpu[0-9]*/thermal_throttle") // the pattern is valid
+	return paths
+})
 
 // addResolvConf serves a task that cannot reach the pod's resolver. The shim serves the others.
 func addResolvConf(task *spec.Task) error {
