@@ -28,7 +28,7 @@ func tuneIPv6(link string, wanted bool) error {
 	case wanted:
 		return errors.Join(err, sysctl.Set(conf+"disable_ipv6", "0"))
 	default:
-		return errors.Join(err, sysctl.Set(conf+"addr_gen_mode", "1"))
+		return errors.Join(err, sysctl.Set(conf+"addr_gen_mode", "1"), sysctl.Set(conf+"disable_ipv6", "1"))
 	}
 }
 
