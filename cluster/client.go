@@ -13,9 +13,11 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/singleflight"
 )
 
 const (
@@ -32,6 +34,9 @@ type Client struct {
 	api       *nomad.Client
 	address   string
 	tokenFile string
+
+	allocations singleflight.Group
+	reading     sync.Mutex // held while an allocation is read
 }
 
 // New returns the node's client. It reads no file and makes no connection yet: the

@@ -32,7 +32,7 @@ type query struct {
 }
 
 // list runs a query, and returns the items and their index, which is 0 if the agent
-// cannot block. Its errors say which of the plugin's settings to correct.
+// cannot block.
 func list[T any](ctx context.Context, c *Client, q query, call func(*nomad.QueryOptions) ([]*T, *nomad.QueryMeta, error)) ([]*T, uint64, error) {
 	options, timeout := &nomad.QueryOptions{Namespace: q.namespace, AllowStale: true}, requestTimeout
 	if q.after > 0 {
@@ -43,18 +43,24 @@ func list[T any](ctx context.Context, c *Client, q query, call func(*nomad.Query
 	defer cancel()
 
 	items, meta, err := call(options.WithContext(ctx))
-	if refusal, ok := errors.AsType[nomad.UnexpectedResponseError](err); ok {
-		return nil, 0, c.refused(refusal, q.namespace)
-	} else if unsent, ok := errors.AsType[tokenError](err); ok {
-		return nil, 0, unsent.error
-	} else if err != nil {
-		return nil, 0, c.unreachable(err)
+	if err != nil {
+		return nil, 0, c.explain(err, "list services", q.namespace)
 	}
 	// Such a server has not replayed its log, and would say that everything is gone.
 	if meta.LastContact > never {
 		return nil, 0, NoServerError{fmt.Errorf("ask Nomad at %s: the server has had no leader since it started; check that the servers can elect one", c.address)}
 	}
 	return slices.DeleteFunc(items, func(item *T) bool { return item == nil }), meta.LastIndex, nil
+}
+
+// explain says which of the plugin's settings to correct, for a request that failed.
+func (c *Client) explain(err error, action, namespace string) error {
+	if refusal, ok := errors.AsType[nomad.UnexpectedResponseError](err); ok {
+		return c.refused(refusal, action, namespace)
+	} else if unsent, ok := errors.AsType[tokenError](err); ok {
+		return unsent.error
+	}
+	return c.unreachable(err)
 }
 
 func (c *Client) usesTLS() bool { return strings.HasPrefix(c.address, "https://") }
@@ -80,15 +86,15 @@ func (c *Client) unreachable(err error) error {
 	return fmt.Errorf("ask Nomad at %s: %w; %s", c.address, err, remedy)
 }
 
-func (c *Client) refused(refusal nomad.UnexpectedResponseError, namespace string) error {
+func (c *Client) refused(refusal nomad.UnexpectedResponseError, action, namespace string) error {
 	code := refusal.StatusCode()
 	status := fmt.Sprint(code, " ", refusal.StatusText())
 	denied := code == http.StatusForbidden || code == http.StatusUnauthorized
 	switch {
 	case denied && c.tokenFile == "":
-		return fmt.Errorf("list services: %s; set dns.token_file to a file that holds a token with read-job in namespace %q", status, namespace)
+		return fmt.Errorf("%s: %s; set dns.token_file to a file that holds a token with read-job in namespace %q", action, status, namespace)
 	case denied:
-		return fmt.Errorf("list services: %s; the token in dns.token_file %q must be valid and have read-job in namespace %q", status, c.tokenFile, namespace)
+		return fmt.Errorf("%s: %s; the token in dns.token_file %q must be valid and have read-job in namespace %q", action, status, c.tokenFile, namespace)
 	case code == http.StatusBadRequest && !c.usesTLS():
 		return fmt.Errorf("ask Nomad at %s: %s; if the agent has TLS, use https:// in dns.nomad_addr and set dns.ca_file", c.address, status)
 	}

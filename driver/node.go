@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -30,6 +31,8 @@ type node struct {
 	pods    *sandbox.Manager
 	images  *images
 	metrics *metrics
+
+	stopWarning sync.Once
 }
 
 // openNode returns the node, taking the data directory on first use.
@@ -57,7 +60,8 @@ func (d *driver) openNode() (*node, error) {
 	n.pods, err = sandbox.Open(sandbox.Options{
 		Dirs: dirs, Shim: embedded.Shim, NetNSDir: "/var/run/netns",
 		CNI: cfg.CNI, Network: cfg.Network, CDIDirs: cfg.CDIDirs, Domain: cfg.Domain,
-		Log: d.log, Release: n.images.release, Count: n.metrics.count,
+		MaxStop: maxKillTimeout(d.agent.pid, d.log),
+		Log:     d.log, Release: n.images.release, Count: n.metrics.count,
 		Event: func(podID string, task store.TaskRecord, message string) {
 			d.emit(podID, task.Name, task.ID, message)
 		},

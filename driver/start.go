@@ -83,6 +83,7 @@ func (d *driver) start(ctx context.Context, nomad *proto.TaskConfig) (*proto.Sta
 		return nil, errors.Join(err, reserved.Destroy())
 	}
 	d.remember(nomad.GetId(), t)
+	go n.learnStop(t)
 	return &proto.StartTaskResponse{
 		Handle: &proto.TaskHandle{
 			Version: int32(state.Version(t.state.Needs)), State: proto.TaskState_TASK_STATE_RUNNING, DriverState: stored,
@@ -111,6 +112,7 @@ func (n *node) launch(ctx context.Context, t *sandbox.Task, plan *translate.Plan
 		emit(notice)
 	}
 	makeExecutable(plan.Program)
+	plan.Task.Stop = defaultStop(int(plan.StopSignal), n.pods.MaxStop)
 	if started, err = t.Start(ctx, plan.Task); err != nil {
 		return started, err
 	}
@@ -165,7 +167,9 @@ func (d *driver) RecoverTask(_ context.Context, req *proto.RecoverTaskRequest) (
 		return nil, refuse(err)
 	}
 	stored.CoreMHz = cmp.Or(coreMHz(d.topology.Load(), nil), stored.CoreMHz) // the agent's settings may have changed
-	d.remember(handle.GetConfig().GetId(), &task{Task: found, state: stored})
+	t := &task{Task: found, state: stored}
+	d.remember(handle.GetConfig().GetId(), t)
+	go n.learnStop(t)
 	return &emptypb.Empty{}, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -29,6 +30,8 @@ type Options struct {
 	Network  builtin.Settings
 	CDIDirs  []string
 	Domain   string // of services
+	// MaxStop is the longest that a task may be given to stop.
+	MaxStop time.Duration
 
 	Log hclog.Logger
 	// Event hears what a task's owner should know. It must not block.
@@ -86,7 +89,7 @@ func Open(opts Options) (_ *Manager, err error) {
 			m.dataLock.Unlock()
 		}
 	}()
-	if m.shims, err = shimctl.NewLauncher(m.Shim, m.Bin(), m.Staging()); err != nil {
+	if m.shims, err = shimctl.NewLauncher(m.Shim, m.Bin(), m.Staging(), m.MaxStop); err != nil {
 		return nil, err
 	}
 	// Before any pod comes, or the CNI role would use the default subnet. A full /run

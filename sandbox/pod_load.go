@@ -59,7 +59,7 @@ func (p *pod) load() error {
 		p.m.Log.Warn("remove tasks; will try again", "pod", p.id, "error", err)
 		p.m.collector.retry(p.id, firstRetry)
 	} else if len(p.tasks) < len(tasks) { // a start may have been interrupted
-		if err := p.shim.Rehome(); err != nil {
+		if err := p.m.shims.Rehome(p.shim); err != nil {
 			p.m.Log.Warn("move the shim out of the agent's cgroup", "pod", p.id, "error", err)
 		}
 	}

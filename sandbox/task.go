@@ -117,6 +117,14 @@ func (t *Task) Signal(sig unix.Signal) error {
 	return t.pod.shim.Signal(t.key, sig)
 }
 
+// SetStop tells the shim how to stop the task, should it have to by itself.
+func (t *Task) SetStop(stop api.Stop) error {
+	if err := t.checkRunning(); err != nil {
+		return err
+	}
+	return t.pod.shim.Update(t.key, stop)
+}
+
 // Stop signals the task, and kills it if it has not ended after grace.
 func (t *Task) Stop(ctx context.Context, sig unix.Signal, grace time.Duration) error {
 	t.status.move(started, stopping)

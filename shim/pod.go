@@ -27,12 +27,14 @@ type pod struct {
 	runtime container.Runtime
 	events  chan string // for whichever waiter takes them
 	trim    *time.Timer
+	calls   sync.RWMutex // read-locked by each call, so that a shutdown can wait for their replies
 
 	mu        sync.Mutex // guards the fields below
 	tasks     map[string]*task
 	pause     *stage.Pause
 	discovery *discovery.Pod
 	netNS     string // that discovery was started in
+	stopping  bool
 }
 
 // trimDelay is how long after a start or an exit its garbage goes back to the kernel.
@@ -86,9 +88,14 @@ func (p *pod) start(ctx context.Context, key string, spec *api.Task, stdio *api.
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	t := &task{cancelStart: cancel, started: make(chan struct{}), ended: make(chan struct{})}
+	t.stop.Store(new(spec.Stop))
 	defer close(t.started)
 
 	p.mu.Lock()
+	if p.stopping {
+		p.mu.Unlock()
+		return nil, errStopping
+	}
 	p.tasks[key] = t
 	err := errors.Join(p.shareDiscovery(spec), p.sharePIDs(spec, t))
 	p.mu.Unlock()
@@ -186,9 +193,7 @@ func (p *pod) remove(key string) error {
 		return nil
 	}
 	t.cancelStart(errors.New("the task was removed while it was starting"))
-	select {
-	case <-t.started:
-	case <-time.After(cancelPatience):
+	if !closedWithin(t.started, cancelPatience) {
 		return fmt.Errorf("the start of task %q hangs in the kernel: look for a mount that does not answer", key)
 	}
 	if t.container == nil {

@@ -56,6 +56,7 @@ func serve(dir, staging string) error {
 		return err
 	}
 	p := newPod(runtime)
+	go p.shutDownAt(unix.SIGTERM)
 	for {
 		conn, err := listener.Accept()
 		if err != nil { // out of descriptors; the tasks must not die of it
@@ -105,6 +106,8 @@ func (x *exchange) untilHangup() context.Context {
 
 func (p *pod) serve(conn *net.UnixConn) {
 	defer conn.Close()
+	p.calls.RLock()
+	defer p.calls.RUnlock()
 	x := &exchange{conn: conn}
 	err := x.read()
 	defer x.stdio.Close()
@@ -152,6 +155,9 @@ func (p *pod) handle(ctx context.Context, x *exchange) (api.Reply, error) {
 		return t.exec(ctx, x)
 	case api.OpSignal:
 		return api.Reply{}, t.container.Signal(unix.Signal(x.Signal))
+	case api.OpUpdate:
+		t.stop.Store(new(x.Stop))
+		return api.Reply{}, nil
 	case api.OpKill:
 		return api.Reply{}, t.kill(x.Reason)
 	default:

@@ -24,9 +24,11 @@ type task struct {
 	streams     []*logs.Stream
 	held        *os.File // open for its sake: an interactive task's stdin, or its end of its terminal
 
-	reason atomic.Pointer[string] // given for killing it
-	ended  chan struct{}          // closed once exit is set and nothing else is left
-	exit   api.Exit
+	stop    atomic.Pointer[api.Stop]
+	stopped atomic.Bool            // by a shutdown
+	reason  atomic.Pointer[string] // given for killing it
+	ended   chan struct{}          // closed once exit is set and nothing else is left
+	exit    api.Exit
 }
 
 func (t *task) start(ctx context.Context, p *pod, key string, spec *api.Task, attached *api.Stdio) (err error) {
@@ -121,7 +123,9 @@ func (t *task) reap() {
 		log.Print(err) // the driver removes the cgroup again
 	}
 	t.exit = exit
-	if exit.Signal == int(unix.SIGKILL) {
+	if t.stopped.Load() { // even an exit with 0 is then no proof of work done
+		t.exit.Reason = errStopping.Error()
+	} else if exit.Signal == int(unix.SIGKILL) {
 		if reason := t.reason.Load(); reason != nil {
 			t.exit.Reason = *reason
 		} else if t.pause != nil && t.pause.Dead() {

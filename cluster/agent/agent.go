@@ -19,6 +19,9 @@ import (
 // DefaultConfigDir is that of Nomad's packages.
 const DefaultConfigDir = "/etc/nomad.d"
 
+// DefaultMaxKillTimeout is Nomad's.
+const DefaultMaxKillTimeout = 30 * time.Second
+
 // ErrNotFound means that the machine shows no sign of a Nomad client.
 var ErrNotFound = errors.New("no Nomad client is running here, and there is no " + DefaultConfigDir +
 	": name the agent's configuration with --config")
@@ -29,14 +32,15 @@ type Agent struct {
 	Started time.Time
 	Sources []string // the files and directories given with -config
 
-	Client       bool
-	DataDir      string
-	PluginDir    string // empty if there is no DataDir either
-	CNIPath      []string
-	CNIConfigDir string
-	BridgeSubnet string
-	HostVolumes  map[string]string // the paths of those in the files, by name
-	Consul       cluster.Endpoint
+	Client         bool
+	DataDir        string
+	PluginDir      string // empty if there is no DataDir either
+	CNIPath        []string
+	CNIConfigDir   string
+	BridgeSubnet   string
+	HostVolumes    map[string]string // the paths of those in the files, by name
+	Consul         cluster.Endpoint
+	MaxKillTimeout time.Duration
 
 	// PluginFile holds the `plugin "podns"` block that applies, if there is one,
 	// and PluginConfig is the body of its config block.
@@ -124,6 +128,9 @@ func (p process) load() (*Agent, error) {
 		a.PluginDir = filepath.Join(a.DataDir, "plugins")
 	}
 	a.HostVolumes = files.hostVolumes()
+	if a.MaxKillTimeout, err = time.ParseDuration(files.text("client", "max_kill_timeout")); err != nil {
+		a.MaxKillTimeout = DefaultMaxKillTimeout // not set: Nomad would not start with a bad one
+	}
 	a.PluginFile, a.PluginConfig = files.plugin("podns")
 
 	consul := func(key, variable string) string {

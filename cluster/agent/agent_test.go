@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -38,6 +39,14 @@ func TestLaterFilesAndThenFlagsWin(t *testing.T) {
 	got := []string{a.PluginDir, a.CNIConfigDir}
 	if diff := cmp.Diff([]string{"/work/state/plugins", "/net", "/b", "/c"}, append(got, a.CNIPath...)); diff != "" || !a.Client {
 		t.Errorf("client is %t, and the directories differ:\n%s", a.Client, diff)
+	}
+}
+
+func TestMaxKillTimeout(t *testing.T) {
+	for text, want := range map[string]time.Duration{"": 30 * time.Second, `client { max_kill_timeout = "2m" }`: 2 * time.Minute} {
+		if got := load(t, process{}, map[string]string{"a.hcl": text}).MaxKillTimeout; got != want {
+			t.Errorf("with %q it is %v, want %v", text, got, want)
+		}
 	}
 }
 

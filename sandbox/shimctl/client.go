@@ -73,16 +73,24 @@ func (c Client) require(needs []state.Feature) error {
 	if len(needs) == 0 {
 		return nil
 	}
-	r, err := c.ask(api.Request{Op: api.OpFeatures}, patience)
-	if err != nil && !errors.Is(err, api.ErrNoTask) {
+	has, err := c.features()
+	if err != nil {
 		return err
 	}
 	for _, feature := range needs {
-		if !slices.Contains(r.Features, feature) {
+		if !slices.Contains(has, feature) {
 			return final.Errorf("the task needs %q, which the pod's shim lacks, being from an earlier podns: replace the allocation", feature)
 		}
 	}
 	return nil
+}
+
+func (c Client) features() ([]state.Feature, error) {
+	r, err := c.ask(api.Request{Op: api.OpFeatures}, patience)
+	if errors.Is(err, api.ErrNoTask) {
+		return nil, nil
+	}
+	return r.Features, err
 }
 
 func (c *call) next() (r api.Reply, err error) {
@@ -172,6 +180,16 @@ func (c Client) Wait(ctx context.Context, key string, event func(string)) (api.E
 // Signal signals a task's first process.
 func (c Client) Signal(key string, sig unix.Signal) error {
 	_, err := c.ask(api.Request{Op: api.OpSignal, Key: key, Signal: int(sig)}, patience)
+	return err
+}
+
+// Update changes how a task is stopped at a shutdown. A shim of the first release, which
+// stops none, is left alone.
+func (c Client) Update(key string, stop api.Stop) error {
+	if has, err := c.features(); err != nil || !slices.Contains(has, api.FeatureUpdate) {
+		return err
+	}
+	_, err := c.ask(api.Request{Op: api.OpUpdate, Key: key, Stop: stop}, patience)
 	return err
 }
 

@@ -8,9 +8,7 @@ import (
 	"path/filepath"
 	"sync"
 	"syscall"
-
-	"github.com/opencontainers/cgroups"
-	"github.com/opencontainers/cgroups/manager"
+	"time"
 
 	"podns/internal/failpoint"
 	"podns/internal/state"
@@ -21,15 +19,17 @@ type Launcher struct {
 	program []byte
 	path    string
 	staging string
+	home    home
 
 	mu sync.Mutex // serialises installing the program
 }
 
 // NewLauncher returns a launcher of shims that run program, which it keeps in binDir, and
-// build roots on staging.
-func NewLauncher(program []byte, binDir, staging string) (*Launcher, error) {
+// build roots on staging. maxStop is the longest [api.Stop.Timeout] that a task may have.
+func NewLauncher(program []byte, binDir, staging string, maxStop time.Duration) (*Launcher, error) {
 	path := filepath.Join(binDir, fmt.Sprintf("podns-%.6x", sha256.Sum256(program)))
-	return &Launcher{program: program, path: path, staging: staging}, joinCgroup(noProcess)
+	home, err := findHome(maxStop)
+	return &Launcher{program: program, path: path, staging: staging, home: home}, err
 }
 
 // Ensure starts a pod's shim, unless it is running.
@@ -47,7 +47,7 @@ func (l *Launcher) Ensure(c Client) error {
 		return err
 	}
 	failpoint.Hit("pod.shim-spawned")
-	if err := joinCgroup(pid); err != nil {
+	if err := l.home.admit(c.podID(), pid); err != nil {
 		return errors.Join(err, c.Quit())
 	}
 	return nil
@@ -55,34 +55,14 @@ func (l *Launcher) Ensure(c Client) error {
 
 // Rehome finishes an interrupted [Launcher.Ensure], which left the shim in the agent's
 // cgroup. The shim must have answered a call, or the kernel would name its spawner instead.
-func (c Client) Rehome() error {
+func (l *Launcher) Rehome(c Client) error {
 	pid, err := c.Pid()
 	if errors.Is(err, ErrGone) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return joinCgroup(pid)
-}
-
-const noProcess = -1
-
-// joinCgroup moves a shim to the cgroup that all shims share. It is outside the
-// agent's, which may be killed whole, and outside Nomad's tree, whose cgroups Nomad
-// kills when their tasks end.
-func joinCgroup(pid int) error {
-	path := "/podns"
-	if cgroups.IsCgroup2UnifiedMode() {
-		path = "/podns.slice"
-	}
-	group, err := manager.New(&cgroups.Cgroup{Path: path, Resources: &cgroups.Resources{}})
-	if err == nil {
-		err = group.Apply(pid)
-	}
-	if err != nil {
-		return fmt.Errorf("use the cgroup %q: %w", path, err)
-	}
-	return nil
+	return l.home.admit(c.podID(), pid)
 }
 
 // Install writes the program, unless it is there. Each build has a file of its own,

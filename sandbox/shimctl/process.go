@@ -58,8 +58,10 @@ func (c Client) spawn(exe, staging string) (int, error) {
 	return pid, nil
 }
 
+func (c Client) podID() string { return filepath.Base(c.Dir) }
+
 func (c Client) args(staging string) []string {
-	return []string{api.Name, filepath.Base(c.Dir), c.Dir, staging}
+	return []string{api.Name, c.podID(), c.Dir, staging}
 }
 
 func (c Client) listen() (*os.File, error) {
@@ -133,7 +135,7 @@ func (c Client) abort() error {
 	}
 	// Until a new shim has claimed its socket, the kernel names whoever spawned it.
 	cmdline, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	if err == nil && !bytes.HasPrefix(cmdline, []byte(api.Name+"\x00"+filepath.Base(c.Dir)+"\x00")) {
+	if err == nil && !bytes.HasPrefix(cmdline, []byte(api.Name+"\x00"+c.podID()+"\x00")) {
 		err = fmt.Errorf("process %d is not this pod's shim", pid)
 	}
 	if err == nil {

@@ -31,8 +31,11 @@ const (
 	StateDirName = "containers" // libcontainer's state, by task key
 )
 
+// FeatureUpdate is that of a shim that knows [OpUpdate], and stops its tasks at SIGTERM.
+const FeatureUpdate state.Feature = "update"
+
 // Features lists those that this build's shim has. The first release has none.
-func Features() []state.Feature { return nil }
+func Features() []state.Feature { return []state.Feature{FeatureUpdate} }
 
 // Op is what a [Request] asks for.
 type Op string
@@ -46,6 +49,7 @@ const (
 	OpSignal   Op = "signal" // to the task's first process
 	OpKill     Op = "kill"   // all of the task's processes
 	OpRemove   Op = "remove" // kill, wait and forget
+	OpUpdate   Op = "update" // the task's Stop
 	OpStats    Op = "stats"
 	OpFeatures Op = "features" // the first release answers that there is no such task
 	OpQuit     Op = "quit"     // answered by the end of the connection
@@ -60,6 +64,7 @@ type Request struct {
 	Size   *specs.Box `json:"size,omitempty"` // of an exec's terminal; the first release ignores it
 	Signal int        `json:"signal,omitempty"`
 	Reason string     `json:"reason,omitempty"`
+	Stop   Stop       `json:"stop,omitzero"`
 }
 
 // Needs lists the features without which a shim must refuse the request.

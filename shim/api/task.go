@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -20,12 +21,32 @@ type Task struct {
 	OpenStdin bool `json:"open_stdin,omitempty"`
 	Stdout    Log  `json:"stdout"`
 	Stderr    Log  `json:"stderr"`
+	Stop      Stop `json:"stop,omitzero"`
 
 	// Discovery comes with every task, since any may be the first that a shim sees.
 	Discovery Discovery `json:"pod"`
 	// DNS, if set, asks for a resolv.conf that names the pod's resolver.
 	DNS *resolvconf.Task `json:"dns,omitempty"`
 }
+
+// Stop is how a shim stops a task when it is itself told to stop. The zero Stop kills at once.
+type Stop struct {
+	Signal  int           `json:"signal,omitempty"`
+	Timeout time.Duration `json:"timeout,omitempty"` // from Signal to SIGKILL
+	Turn    Turn          `json:"turn,omitempty"`
+}
+
+// Turn orders the stops of a pod's tasks, as Nomad does. Each waits for the one before.
+type Turn int
+
+// The turns.
+const (
+	LeaderTurn Turn = iota - 1
+	MainTurn
+	SidecarTurn
+
+	Turns = 3
+)
 
 // Container is an OCI spec, and the few things that podns does differently.
 type Container struct {
