@@ -35,6 +35,9 @@ type flapping struct {
 
 var flappingTasks = map[string]string{"shared": "pod", "private": "private"} // their pid_mode, by name
 
+// A task's first life lasts until it is checked. On a busy machine, the short ones may all miss.
+const flappingScript = "until [ -e /local/checked ]; do sleep 0.1; done; sleep 0.3; exit 1"
+
 const flappingHCL = `
 restart {
 	attempts = 1000000
@@ -69,7 +72,7 @@ func (s *soak) startFlapping() *flapping {
 	}
 	for name, mode := range flappingTasks {
 		group.HCL += fmt.Sprintf(checkHCL, name)
-		group.Tasks = append(group.Tasks, cluster.Task{Name: name, Script: "sleep 0.3; exit 1", Config: fmt.Sprintf("pid_mode = %q", mode)})
+		group.Tasks = append(group.Tasks, cluster.Task{Name: name, Script: flappingScript, Config: fmt.Sprintf("pid_mode = %q", mode)})
 	}
 	f := &flapping{Alloc: s.node.Run(s, group.Job()).WaitRunning(s.T, "steady"), s: s}
 
