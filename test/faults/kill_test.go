@@ -158,7 +158,10 @@ func TestExitWhileTheDriverIsAwayIsReportedTruly(t *testing.T) {
 func TestStopEndsAFrozenTask(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, cluster.NodeConfig{})
-	alloc := n.serve(t, webPod("cni/podns"))
+	group := webPod("cni/podns")
+	// On cgroup v2, any signal that is fatal ends a frozen process.
+	group.Tasks[0].Script = "trap 'exit 0' INT; " + strings.Replace(group.Tasks[0].Script, "exec ", "", 1) + " & wait"
+	alloc := n.serve(t, group)
 	n.Sh(t, `cd /sys/fs/cgroup
 		if [ -e cgroup.controllers ]; then
 			cd $(find . -name '`+alloc.ID+`.web.scope')
