@@ -28,7 +28,7 @@ export PODNS_FAILPOINTS_BINARY := $(CURDIR)/bin/podns-failpoints
 export PODNS_CNI_PATH          ?= $(PODNS_TOOLS)/cni
 
 .NOTPARALLEL:
-.PHONY: help build build-failpoints build-race build-releases demo dist proto lint vet test test-unit test-root test-e2e test-race test-vm soak bench clean need-root
+.PHONY: help build build-failpoints build-race build-releases demo dist proto lint vet test test-unit test-root test-e2e test-race test-vm vm-disk soak bench clean need-root
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -81,8 +81,11 @@ test-e2e: need-root deps-test build build-failpoints build-releases ## Run jobs 
 test-race: build-race ## Run the core jobs with the race detector in the driver and the shims (root)
 	$(MAKE) test-e2e RUN=$(RUN) E2E=./test/e2e PODNS_BINARY=$(CURDIR)/bin/podns-race
 
-test-vm: need-root deps-test build build-failpoints ## Test on cgroup v2, under QEMU with Debian's kernel (root)
-	TAGS=$(TAGS) REPORT='$(REPORT)' scripts/test-vm
+test-vm: need-root deps-test deps-vm build build-failpoints ## Test on cgroup v2 and under systemd, in QEMU (root)
+	TAGS=$(TAGS) LDFLAGS='$(LDFLAGS)' REPORT='$(REPORT)' scripts/test-vm
+
+vm-disk: need-root
+	@scripts/debian-disk >/dev/null
 
 soak: ## Run 500 pod lifetimes under random kills (root)
 	SOAK_PODS=500 $(MAKE) test-e2e E2E=./test/soak TESTFLAGS='-v -timeout 60m $(TESTFLAGS)'
