@@ -3,6 +3,7 @@ package translate
 import (
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -57,15 +58,17 @@ func (t *translation) sysctls() {
 		specs.IPCNamespace:     t.Task.IPC == spec.OnHost,
 		specs.UTSNamespace:     t.Task.UTS == spec.OnHost,
 	}
-	for _, key := range slices.Sorted(maps.Keys(t.keys.Sysctl)) {
-		if t.check("sysctl", config.CheckSysctl(key, t.keys.Sysctl[key])) {
+	t.Task.OCI.Linux.Sysctl = map[string]string{}
+	for _, given := range slices.Sorted(maps.Keys(t.keys.Sysctl)) {
+		key, value := strings.ReplaceAll(given, "/", "."), t.keys.Sysctl[given] // runc takes either
+		t.Task.OCI.Linux.Sysctl[key] = value
+		if t.check("sysctl", config.CheckSysctl(key, value)) {
 			t.need("sysctl", policy.Grant{Sysctls: []string{key}})
 		}
 		if kind := spec.SysctlNamespace(key); onHost[kind] {
 			t.failf("sysctl %s would change the host, whose %s namespace this task is in: remove it, or give the task a namespace of its own", key, kind)
 		}
 	}
-	t.Task.OCI.Linux.Sysctl = t.keys.Sysctl
 
 	for _, key := range slices.Sorted(maps.Keys(t.Pod.Settings.Sysctl)) {
 		t.need("podns_sysctl", policy.Grant{Sysctls: []string{key}})

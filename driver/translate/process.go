@@ -161,9 +161,9 @@ func (p *Plan) finishEnv(image []string) {
 			all[key] = value
 		} else {
 			delete(all, key)
+			p.Task.Unset = append(p.Task.Unset, key)
 		}
 	}
-	p.Task.NoHostnameEnv = slices.Contains(image, "HOSTNAME")
 	maps.Copy(all, p.env)
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		p.Task.OCI.Process.Env = append(p.Task.OCI.Process.Env, key+"="+all[key])

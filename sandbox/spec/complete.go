@@ -9,7 +9,6 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"podns/cni"
-	"podns/shim/api"
 )
 
 // Site is what is known of a task's surroundings when it is about to start.
@@ -35,10 +34,7 @@ func (t *Task) Complete(site Site) {
 	t.Root.ReadonlyFiles = t.OCI.Root.Readonly
 
 	process.Cwd = cmp.Or(process.Cwd, "/")
-	process.Env = slices.Concat(process.Env, addressEnv(site.Interfaces))
-	if !t.NoHostnameEnv {
-		process.Env = api.WithDefault(process.Env, "HOSTNAME", place.Hostname)
-	}
+	process.Env = t.WithDefault(slices.Concat(process.Env, addressEnv(site.Interfaces)), "HOSTNAME", place.Hostname)
 	process.NoNewPrivileges = process.NoNewPrivileges || t.Wall
 	if t.UTS != OnHost && place.UTS == "" {
 		t.OCI.Hostname = place.Hostname

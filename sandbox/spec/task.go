@@ -19,12 +19,11 @@ type Task struct {
 
 	Net, PID, IPC, UTS, CgroupNS Mode
 
-	Hostname      string // with a Private UTS
-	NoHostnameEnv bool   // HOSTNAME gets no default
-	ShmSize       int64
-	NoShm         bool
-	ExtraHosts    []Host
-	Ports         []cni.Port // to publish, where the pod makes its own network
+	Hostname   string // with a Private UTS
+	ShmSize    int64
+	NoShm      bool
+	ExtraHosts []Host
+	Ports      []cni.Port // to publish, where the pod makes its own network
 
 	Devices        []devices.Device
 	CDIDevices     []string

@@ -65,6 +65,16 @@ type Container struct {
 	Delegate bool `json:"delegate,omitempty"`
 	// Search lists directories in which a relative command is looked for before PATH.
 	Search []string `json:"search,omitempty"`
+	// Unset lists variables that the image wants no default for.
+	Unset []string `json:"unset,omitempty"`
+}
+
+// WithDefault is like the function, unless the variable is to stay unset.
+func (c *Container) WithDefault(env []string, name, value string) []string {
+	if slices.Contains(c.Unset, name) {
+		return env
+	}
+	return WithDefault(env, name, value)
 }
 
 // User is who a task runs as, in the terms of its own /etc/passwd and /etc/group.

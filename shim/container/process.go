@@ -42,7 +42,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 		Env:         oci.Env,
 	}
 	if stdio.Console != nil {
-		plan.Env = api.WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
+		plan.Env = c.spec.WithDefault(slices.Clone(plan.Env), "TERM", "xterm")
 	}
 	// An init would keep what it was lent, and the wall promises that files confer nothing.
 	asDocker := c.spec.Root.Image != nil && !plan.Init && !plan.Wall
