@@ -38,8 +38,11 @@ var accepted = []difference{
 		`podns: resolv.conf: (nameserver 127\.53\.|search (default\.)?service\.nomad$)`,
 		`docker: resolv.conf: (nameserver 198.18.0.1$|domain )`,
 	}},
+	{"Default ulimits", []string{`rlimits: Max open files `}}, // which Go programs, old runc among them, raise for themselves
 	{"The node's console", []string{`docker: cgroup: devices/devices.list:c 5:1 rwm`}},
 	{"IPv6", []string{`scene: net/ipv6/conf/eth0/(accept_dad|accept_ra|addr_gen_mode):`}},
+	{"`NOMAD_ALLOC_DIR` and its like", []string{`^moved-secrets: \w+: (files|mounts): /(moved|secrets) `}},
+	{"A tmpfs at a `work_dir` that the image lacks", []string{`^workdir-at-a-tmpfs: \w+: (process: directory|files:) /work `}},
 	{"Cgroups", []string{`^no-network: \w+: cgroup: [\w=,]*:/`}},
 
 	// Where today's engine, containerd, runc and Nomad do as podns does.

@@ -29,15 +29,15 @@ func TestBesideDocker(t *testing.T) {
 	})
 
 	// These change the node, so they come last.
-	t.Run("reserved-core", func(t *testing.T) {
-		r.compare(t, "reserved-core", scene{hcl: "resources { cores = 1 }", alone: true})
-	})
 	t.Run("odd-node", func(t *testing.T) {
 		r.node.WriteFile(t, "/etc/hosts", nodeHosts+strings.Repeat("0.0.0.0 advertising.example.test\n", 160_000))
 		r.node.WriteFile(t, "/etc/resolv.conf", "nameserver 127.0.0.53\nnameserver "+cluster.Outside+"\ndomain a.test\nsearch b.test c.test\noptions rotate\noptions ndots:3\n")
 		const script = `grep -c advertising /etc/hosts; try sh -c 'echo 192.0.2.1 more >>/etc/hosts'`
 		r.compare(t, "odd-node", scene{script: script})
 		r.compare(t, "odd-node-hosts-network", scene{keys: `network_mode = "host"`, script: script, want: []string{"scene: 160000"}})
+	})
+	t.Run("reserved-core", func(t *testing.T) {
+		r.compare(t, "reserved-core", scene{hcl: "resources { cores = 1 }", alone: true})
 	})
 
 	// Nomad tells only docker that the mixed group is over, so its pod has had to wait for the collector.

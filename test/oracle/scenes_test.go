@@ -25,7 +25,7 @@ var oddImages = map[string]scene{
 		}},
 		hcl: `env { REPLACED = "job" }`,
 	},
-	"no-path": {config: images.Config{Env: []string{"PATH"}, StopSignal: "SIGNOPE"}},
+	"no-path": {config: images.Config{Env: []string{"PATH", "TERM"}, StopSignal: "SIGNOPE"}, keys: "tty = true", session: true},
 	"links-for-files": {
 		layers: layers{{
 			"/etc/resolv.conf": {Link: "../run/stub-resolv.conf"}, "/etc/hostname": {Link: "hostname"}, "/etc/hosts": {Content: "old", Mode: 0o600, UID: 7},
@@ -74,7 +74,13 @@ var oddImages = map[string]scene{
 	"workdir-closed":          {config: images.Config{WorkingDir: "/root", User: "nobody"}},
 	"workdir-in-a-mount":      {user: "nobody", keys: `work_dir = "/local/made/here"`},
 	"workdir-is-a-file":       {config: images.Config{WorkingDir: "/probe"}, starts: underNeither},
-	"tolerated":               {config: images.Config{WorkingDir: "tmp", Env: []string{"=value"}}, keys: `volumes = ["local:/data", "/opt/host/dir:/data", "/opt/host/file:/etc/mtab"]`, starts: underPodns},
+	"tolerated": {
+		layers: layers{{"/etc/hosts/inside": {}, "/tmp/run": {Link: "/probe"}}},
+		config: images.Config{WorkingDir: "tmp", Env: []string{"=value", "PATH=:/bin"}, Volumes: volumes{"/": {}}, Cmd: []string{"run"}},
+		keys:   `volumes = ["local:/data", "/opt/host/dir:/data", "/opt/host/file:/etc/mtab"]`, starts: underPodns,
+	},
+	"workdir-at-a-tmpfs": {keys: `work_dir = "/work"` + "\n" + `mounts = [{ type = "tmpfs", target = "/work" }]`},
+	"moved-secrets":      {hcl: `env { NOMAD_SECRETS_DIR = "/moved" }`},
 	"command-relative": {
 		layers: layers{{"/app/run": {Link: "/probe"}}},
 		config: images.Config{WorkingDir: "/app", Entrypoint: []string{"./run", "a b"}, Cmd: []string{"dropped"}}, keys: `args = ["", "c"]`,
@@ -148,10 +154,10 @@ var taskKeys = map[string]scene{
 			ulimit {
 				nofile = "512:2048"
 				core = "-1"
-				nproc = "4000"
+				nproc = "3000:4000"
 				memlock = "65536"
 			}
-			sysctl = { "net.core.somaxconn" = "77", "kernel.shmmax" = "4096000", "fs.mqueue.msg_max" = "20", "net.ipv4.ip_unprivileged_port_start" = "80", "kernel.domainname" = "nis" }
+			sysctl = { "net/core/somaxconn" = "77", "kernel.shmmax" = "4096000", "fs.mqueue.msg_max" = "20", "net.ipv4.ip_unprivileged_port_start" = "80", "kernel.domainname" = "nis" }
 			pids_limit = 100
 			shm_size = 134217728
 			oom_score_adj = 300
@@ -159,6 +165,7 @@ var taskKeys = map[string]scene{
 			cpu_cfs_period = 50000`,
 		hcl: "resources {\ncpu = 50000\nmemory = 64\nmemory_max = 128\n}", session: true,
 		script: "cd /proc/sys; grep . net/core/somaxconn kernel/shmmax fs/mqueue/msg_max",
+		want:   []string{"rlimits: Max open files 512 2048 files"},
 	},
 	"mounts": {
 		layers: layers{{"/scratch": {Dir: true, Mode: 0o750, UID: 7}, "/link": {Link: "/mnt/target"}}},
