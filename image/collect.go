@@ -58,7 +58,11 @@ func (c *collection) removeUnused() error {
 	if err != nil {
 		return err
 	}
-	images, err := c.store.images(holds)
+	refs, err := c.store.refs()
+	if err != nil {
+		return err
+	}
+	images, err := c.store.images(holds, refs)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -25,7 +26,8 @@ func (s *Store) List() ([]Info, error) {
 	var infos []Info
 	err := s.shared(func() error {
 		holds, _ := s.holds() // Holders and Collect report the damage
-		images, err := s.images(holds)
+		refs, _ := s.refs()
+		images, err := s.images(holds, refs)
 		for _, img := range images {
 			if img.readErr == nil {
 				infos = append(infos, img.Info)
@@ -48,23 +50,32 @@ type storedImage struct {
 	readErr error // of the record
 }
 
-func (s *Store) images(holds []hold) ([]storedImage, error) {
+// refs returns the names that it can read. With an error, another may be whole and keep
+// its image. That of a newer podns is no error: it would stop collection for good.
+func (s *Store) refs() ([]refRecord, error) {
+	paths, failure := s.entries(refsDir)
+	var refs []refRecord
+	for _, path := range paths {
+		if ref, err := readRecord[refRecord](path); err == nil {
+			refs = append(refs, ref)
+		} else if unreadable(err) && !errors.Is(err, state.ErrNewer) {
+			failure = errors.Join(failure, err)
+		}
+	}
+	return refs, failure
+}
+
+func (s *Store) images(holds []hold, refs []refRecord) ([]storedImage, error) {
 	holders := map[string][]string{}
 	for _, h := range holds {
 		path := s.imagePath(h.image)
 		holders[path] = append(holders[path], h.holder)
 	}
-	refPaths, err := s.entries(refsDir)
-	if err != nil {
-		return nil, err
-	}
-	refs, loaded := map[string][]string{}, map[string][]Loaded{}
-	for _, path := range refPaths {
-		if ref, err := state.Read[refRecord](path); err == nil {
-			refs[ref.Image] = append(refs[ref.Image], ref.Ref)
-			if ref.Loaded {
-				loaded[ref.Image] = append(loaded[ref.Image], Loaded{Ref: ref.Ref, ID: ref.Image, Tenant: ref.Tenant})
-			}
+	named, loaded := map[string][]string{}, map[string][]Loaded{}
+	for _, ref := range refs {
+		named[ref.Image] = append(named[ref.Image], ref.Ref)
+		if ref.Loaded {
+			loaded[ref.Image] = append(loaded[ref.Image], Loaded{Ref: ref.Ref, ID: ref.Image, Tenant: ref.Tenant})
 		}
 	}
 	paths, err := s.entries(imagesDir)
@@ -79,7 +90,7 @@ func (s *Store) images(holds []hold) ([]storedImage, error) {
 	var images []storedImage
 	for _, path := range paths {
 		record, readErr := state.Read[imageRecord](path)
-		names := slices.Compact(slices.Sorted(slices.Values(refs[record.ID])))
+		names := slices.Compact(slices.Sorted(slices.Values(named[record.ID])))
 		info := Info{ID: record.ID, Refs: names, Size: record.Size, LastUsed: modified(path), Holders: holders[path]}
 		info.Loaded = slices.SortedFunc(slices.Values(loaded[record.ID]), Loaded.compare)
 		images = append(images, storedImage{Info: info, path: path, layers: record.Layers, readErr: readErr})

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
@@ -148,4 +149,18 @@ func TestLoadedImageStaysUntilItIsUnloadedOrReplaced(t *testing.T) {
 	check(t, s.Release("task"))
 	must(s.Collect(0))
 	wantEmpty(t, s)
+}
+
+func TestLoadedImageOutlastsAFailureToReadItsName(t *testing.T) {
+	s, ref := newStore(t, Options{}), newRegistry(t).host()+"/app:1"
+	preload(t, s, saying("x").savedAs(ref))
+	path, aside := must(s.entries(refsDir))[0], filepath.Join(s.dir, "aside")
+	check(t, os.Rename(path, aside))
+	check(t, os.Symlink(path, path)) // stands in for EIO or EMFILE
+	_, err := s.Collect(0)
+	wantError(t, err, path)
+	equal(t, "images listed", len(must(s.List())), 1)
+
+	check(t, os.Rename(aside, path))
+	equal(t, "content", fileOf(t, acquire(t, s, "", Request{Ref: ref}), "f"), "x")
 }
