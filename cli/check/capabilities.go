@@ -39,7 +39,8 @@ func (p *pod) checkCapabilities(s *subject, t plannedTask) {
 	}
 	for _, template := range t.Templates {
 		mode, err := strconv.ParseUint(template.Perms, 8, 12)
-		if err == nil && !user.may(read, fs.FileMode(mode), owner(template.UID), owner(template.GID)) {
+		// Nomad itself reads a template that sets variables.
+		if err == nil && !template.Envvars && !user.may(read, fs.FileMode(mode), owner(template.UID), owner(template.GID)) {
 			warn("the task cannot read the template %q, whose perms are %s: set uid = %d in the template", template.DestPath, template.Perms, user.uid)
 		}
 	}

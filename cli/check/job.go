@@ -65,6 +65,7 @@ type task struct {
 	Templates []struct {
 		DestPath, Perms string
 		UID, GID        *int
+		Envvars         bool
 	}
 	Resources struct {
 		CPU, MemoryMB, MemoryMaxMB int64
