@@ -20,7 +20,7 @@ var (
 	// All in these is a secret, or a socket that obeys root. ":ro" protects neither.
 	secretPaths = []string{
 		"/etc/nomad.d", "/etc/podns", "/etc/shadow", "/etc/ssh", "/root",
-		"/opt/nomad/data/client", "/var/lib/nomad/client", "/var/lib/docker",
+		"/opt/nomad/data/client", "/var/lib/nomad/client", "/var/lib/containerd", "/var/lib/docker",
 		"/run/podns", "/run/containerd", "/run/dbus", "/run/podman", "/run/systemd/private",
 	}
 	// These hold the agent's plugin sockets, the disks and each process's root, among harmless things.
@@ -28,7 +28,9 @@ var (
 	// The node's root runs, or obeys, what is written in these.
 	trustedPaths = []string{
 		"/bin", "/boot", "/lib", "/lib64", "/sbin", "/usr", "/proc", "/sys", "/opt/cni", "/opt/nomad/data/plugins",
-		"/etc/cron.d", "/etc/crontab", "/etc/ld.so.preload", "/etc/passwd", "/etc/profile.d", "/etc/sudoers", "/etc/sudoers.d",
+		"/etc/cron.d", "/etc/cron.hourly", "/etc/cron.daily", "/etc/cron.weekly", "/etc/cron.monthly", "/etc/crontab",
+		"/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/ld.so.preload", "/etc/logrotate.d", "/etc/modprobe.d", "/etc/sysctl.d",
+		"/etc/pam.d", "/etc/passwd", "/etc/profile", "/etc/profile.d", "/etc/sudoers", "/etc/sudoers.d",
 		"/etc/systemd", "/etc/udev", "/run/systemd/system", "/run/udev", "/var/spool/cron",
 	}
 	rawStorage = regexp.MustCompile(`^/dev/(k?mem$|[hsv]d[a-z]|xvd[a-z]|nvme\d|mmcblk\d|md\d|dm-\d|mapper|disk)`)
