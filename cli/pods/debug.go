@@ -111,7 +111,7 @@ func (d *debugger) run(cmd *cobra.Command, prefix string, args []string) (code i
 		spec.Args = []string{"sh"}
 	}
 	if d.image != "" {
-		im, err := images.Acquire(cmd.Context(), store, task.Holder(), image.Request{Ref: d.image})
+		im, err := images.Acquire(cmd.Context(), store, task.Holder(), image.Request{Ref: d.image, Tenant: info.Namespace})
 		if err != nil {
 			return 0, err
 		}

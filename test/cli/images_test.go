@@ -54,7 +54,8 @@ func TestLoadedImageNeedsNoRegistry(t *testing.T) {
 	podns(t, node, "images").want(t, 0, name+" (loaded for default, other)")
 
 	job := cluster.Group{Tasks: []cluster.Task{{Name: "app", Script: idle, Config: "image = " + cluster.Quote(name)}}}.Job()
-	node.Run(t, job).WaitRunning(t)
+	alloc := node.Run(t, job).WaitRunning(t)
+	debugSh(t, alloc, "true", "--image", name).want(t, 0)
 
 	podns(t, node, "unload", name).want(t, failed, "--namespace")
 	podns(t, node, "unload", "--namespace", "default", "--namespace", "other", name).want(t, 0, "unloaded "+name)
