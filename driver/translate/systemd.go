@@ -21,10 +21,14 @@ func namesInit(command string) bool {
 	return path.Base(command) == "systemd" || slices.Contains([]string{"/sbin/init", "/usr/sbin/init", "/usr/local/sbin/init"}, command)
 }
 
-// bootsSystemd also knows an entrypoint that ends by executing its last argument.
+// bootsSystemd also knows an entrypoint that ends by executing its last argument, and a
+// shell that ends by executing the last word of that.
 func (p *Plan) bootsSystemd(im *image.Image) bool {
 	args := p.Task.OCI.Process.Args
-	last := args[len(args)-1]
+	var last string
+	for word := range strings.FieldsSeq(args[len(args)-1]) {
+		last = word
+	}
 	return (namesInit(args[0]) || path.IsAbs(last) && namesInit(last)) && holds(im, "usr/lib/systemd/systemd", "lib/systemd/systemd")
 }
 

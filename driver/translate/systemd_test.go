@@ -22,6 +22,8 @@ func TestSystemdIsServedOrToldWhatIsInTheWay(t *testing.T) {
 	}{
 		"init":                {delegate: true},
 		"behind a script":     {keys: config.Task{Entrypoint: []string{"/prepare"}, Command: "/lib/systemd/systemd"}, delegate: true},
+		"behind a shell":      {keys: config.Task{Command: "sh", Args: []string{"-c", "/prepare && exec /sbin/init\n"}}, delegate: true},
+		"an empty argument":   {keys: config.Task{Command: "sh", Args: []string{""}}},
 		"another command":     {keys: config.Task{Command: "journalctl", Args: []string{"-t", "systemd"}}},
 		"another init":        {other: true},
 		"another init, v1":    {other: true, v1: true},
