@@ -56,6 +56,7 @@ type Container struct {
 
 // Start starts a task, or gives up when ctx ends. On failure nothing is left of it.
 func (r *Runtime) Start(ctx context.Context, id string, spec *api.Container, stdio api.Stdio) (_ *Container, err error) {
+	settleBlkio()
 	c := &Container{runtime: r, spec: spec}
 	c.running, c.end = context.WithCancel(context.Background())
 	// Under cgroup v1, a process's first lookup reads its whole mount table.
