@@ -33,8 +33,8 @@ type pod struct {
 	tasks     map[string]*task
 	pause     *stage.Pause
 	discovery *discovery.Pod
-	netNS     string // that discovery was started in
-	stopping  bool
+	netNS     string        // that discovery was started in
+	stopping  chan struct{} // made when a shutdown begins, and closed once it has stopped every task
 }
 
 // trimDelay is how long after a start or an exit its garbage goes back to the kernel.
@@ -88,12 +88,14 @@ func (p *pod) start(ctx context.Context, key string, spec *api.Task, stdio *api.
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	t := &task{cancelStart: cancel, started: make(chan struct{}), ended: make(chan struct{})}
+	t.wanted, t.dismiss = context.WithCancel(context.Background())
 	t.stop.Store(new(spec.Stop))
 	defer close(t.started)
 
 	p.mu.Lock()
-	if p.stopping {
+	if p.stopping != nil {
 		p.mu.Unlock()
+		p.awaitShutdown(ctx)
 		return nil, errStopping
 	}
 	p.tasks[key] = t
@@ -176,6 +178,7 @@ func (p *pod) wait(ctx context.Context, x *exchange, t *task) api.Reply {
 		case message := <-p.events:
 			x.send(api.Reply{Event: message})
 		case <-t.ended:
+			p.awaitShutdown(t.wanted)
 			return api.Reply{Exit: &t.exit}
 		case <-ctx.Done():
 			return api.Reply{}

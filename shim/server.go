@@ -159,6 +159,7 @@ func (p *pod) handle(ctx context.Context, x *exchange) (api.Reply, error) {
 		t.stop.Store(new(x.Stop))
 		return api.Reply{}, nil
 	case api.OpKill:
+		t.dismiss()
 		return api.Reply{}, t.kill(x.Reason)
 	default:
 		return api.Reply{}, fmt.Errorf("this pod's shim does not know %q: restart the allocation", x.Op)

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"context"
 	"errors"
 	"log"
 	"maps"
@@ -32,8 +33,9 @@ func (p *pod) shutDownAt(sig os.Signal) {
 	signal.Notify(signals, sig)
 	<-signals
 
+	stopping := make(chan struct{})
 	p.mu.Lock()
-	p.stopping = true
+	p.stopping = stopping
 	tasks := slices.Collect(maps.Values(p.tasks))
 	p.mu.Unlock()
 
@@ -50,10 +52,26 @@ func (p *pod) shutDownAt(sig os.Signal) {
 		}
 		stops.Wait()
 	}
+	close(stopping)
 
 	time.AfterFunc(replyPatience, func() { os.Exit(0) })
 	p.calls.Lock()
 	os.Exit(0) // the pause follows
+}
+
+// awaitShutdown lets a shutdown that has begun stop every task, unless ctx ends. Exits and
+// refusals wait for that. An agent that heard of them sooner would spend the task's restarts
+// on a shim that starts nothing, then fail the allocation and signal the other tasks again.
+func (p *pod) awaitShutdown(ctx context.Context) {
+	p.mu.Lock()
+	stopping := p.stopping
+	p.mu.Unlock()
+	if stopping != nil {
+		select {
+		case <-stopping:
+		case <-ctx.Done():
+		}
+	}
 }
 
 // shutDown signals the task, and kills it if it has not ended in its time.

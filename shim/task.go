@@ -24,6 +24,9 @@ type task struct {
 	streams     []*logs.Stream
 	held        *os.File // open for its sake: an interactive task's stdin, or its end of its terminal
 
+	wanted  context.Context // ends when the driver kills it, and so waits for its exit
+	dismiss context.CancelFunc
+
 	stop    atomic.Pointer[api.Stop]
 	stopped atomic.Bool            // by a shutdown
 	reason  atomic.Pointer[string] // given for killing it

@@ -114,3 +114,35 @@ func TestTaskGetsItsOwnSignalWhenTheAllocationCannotBeRead(t *testing.T) {
 	n.signal(t, "TERM", n.shim(t, alloc))
 	alloc.WaitLog(t, "db", "db INT\ndb finished")
 }
+
+// An agent that heard of the first exit would use up its attempts on a shim that starts
+// nothing more, and then signal the slow task a second time.
+func TestSlowShutdownCostsEachTaskOneRestart(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, cluster.NodeConfig{Agent: debugLog})
+	alloc := n.Run(t, cluster.Group{HCL: "restart {\nattempts = 1\ninterval = \"1h\"\nmode = \"fail\"\n}", Tasks: []cluster.Task{
+		{Name: "quick", Script: until("INT"), HCL: `kill_timeout = "3s"`},
+		{Name: "deaf", Script: deaf, HCL: `kill_timeout = "3s"`},
+	}}.Job())
+	n.waitStopsKnown(t, alloc, "quick", "deaf")
+
+	n.signal(t, "TERM", n.shim(t, alloc))
+	alloc.WaitRestarted(t, "quick", 1)
+	alloc.WaitRestarted(t, "deaf", 1)
+}
+
+func TestNomadCanStopATaskDuringASlowShutdown(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, cluster.NodeConfig{Agent: debugLog + `client { max_kill_timeout = "9m" }`})
+	alloc := n.Run(t, cluster.Group{Tasks: []cluster.Task{
+		{Name: "quick", Script: until("INT"), HCL: `kill_timeout = "1s"`},
+		{Name: "deaf", Script: deaf, HCL: `kill_timeout = "9m"`},
+	}}.Job())
+	n.waitStopsKnown(t, alloc, "quick", "deaf")
+	n.signal(t, "TERM", n.shim(t, alloc))
+	alloc.WaitLog(t, "quick", "quick INT")
+
+	_, _, err := n.Cluster.API.Jobs().Deregister(alloc.Job.ID, false, nil)
+	testenv.Must(t, err)
+	alloc.WaitEvent(t, "quick", api.TaskKilled)
+}
