@@ -89,6 +89,10 @@ func (c *Client) unreachable(err error) error {
 func (c *Client) refused(refusal nomad.UnexpectedResponseError, action, namespace string) error {
 	code := refusal.StatusCode()
 	status := fmt.Sprint(code, " ", refusal.StatusText())
+	// Nomad says this of an allocation that the token may not read, and 404 of one that it lacks.
+	if code == http.StatusInternalServerError && strings.Contains(refusal.Body(), "Unknown allocation") {
+		code, status = http.StatusForbidden, "Nomad hides it"
+	}
 	denied := code == http.StatusForbidden || code == http.StatusUnauthorized
 	switch {
 	case denied && c.tokenFile == "":

@@ -97,17 +97,19 @@ func sameContent(a, b string) bool {
 }
 
 func (e *exam) dns(ctx context.Context) string {
-	switch {
+	if e.agent.PID == 0 || e.pluginErr != nil {
+		e.notef(command.Skip, "needs a running agent and a valid plugin block")
+		return ""
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	switch err := cluster.Probe(ctx, e.plugin.Nomad); {
+	case err != nil && e.plugin.DNS:
+		e.notef(command.Fail, "pods cannot find services: %v", err)
+	case err != nil: // allocations are read with the same settings
+		e.notef(command.Warn, "at a shutdown, tasks would not get their kill_signal and kill_timeout: %v", err)
 	case !e.plugin.DNS:
 		e.notef(command.Skip, "dns.enabled is false")
-	case e.agent.PID == 0 || e.pluginErr != nil:
-		e.notef(command.Skip, "needs a running agent and a valid plugin block")
-	default:
-		ctx, cancel := context.WithTimeout(ctx, patience)
-		defer cancel()
-		if err := cluster.Probe(ctx, e.plugin.Nomad); err != nil {
-			e.notef(command.Fail, "pods cannot find services: %v", err)
-		}
 	}
 	return "services can be read from " + e.plugin.Nomad.Address
 }

@@ -52,13 +52,11 @@ func (e *exam) awaitAgent(ctx context.Context) {
 	if e.predatesAgent(filepath.Join(e.agent.PluginDir, driver.Name)) {
 		await("the agent to start the driver", e.driverRuns)
 	}
-	if e.plugin.DNS {
-		await("the agent to answer", func() bool {
-			ctx, cancel := context.WithTimeout(ctx, patience)
-			defer cancel()
-			return !isBooting(cluster.Probe(ctx, e.plugin.Nomad))
-		})
-	}
+	await("the agent to answer", func() bool {
+		ctx, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		return !isBooting(cluster.Probe(ctx, e.plugin.Nomad))
+	})
 }
 
 func (e *exam) predatesAgent(file string) bool {
