@@ -16,6 +16,7 @@ import (
 
 	"podns/driver/policy"
 	"podns/internal/privilege"
+	"podns/shim/api"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -66,6 +67,10 @@ func (t *translation) cgroup(unified bool) {
 	t.Task.Cpuset.Dir = cgroupRoot + given
 	if strings.Contains(filepath.Base(given), t.nomad.GetAllocId()) {
 		parent, t.Task.Cpuset.CPUs = filepath.Dir(parent), linux.GetCpusetCpus()
+		// A task that can make cgroups needs a cpuset of its own for them, and reserved cores never change.
+		if slices.Contains(t.Task.OCI.Process.Capabilities.Bounding, "CAP_SYS_ADMIN") {
+			t.Task.OCI.Linux.Resources.CPU.Cpus, t.Task.Cpuset = t.Task.Cpuset.CPUs, api.Cpuset{}
+		}
 	}
 	t.Task.OCI.Linux.CgroupsPath = filepath.Join("/", parent, name)
 }

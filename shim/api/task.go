@@ -94,7 +94,7 @@ type Filter struct {
 // Cpuset is where a task belongs in cgroup v1's cpuset hierarchy. Nomad keeps one
 // cgroup there for all tasks without reserved cores, and adjusts it as reservations
 // come and go. libcontainer knows only one path for all hierarchies, and would
-// remove it with the task, so processes are started here instead.
+// remove it with the task, so the shim brings processes here itself.
 type Cpuset struct {
 	Dir  string `json:"dir,omitempty"`
 	CPUs string `json:"cpus,omitempty"` // the task's reserved cores, if any

@@ -48,6 +48,8 @@ type Container struct {
 	cgroup  *cgroup.Cgroup
 	killed  atomic.Bool
 
+	bornIn, movedTo api.Cpuset // at most one: see [Container.useNomadsCpuset]
+
 	running context.Context // ends with the first process
 	end     context.CancelFunc
 

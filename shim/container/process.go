@@ -65,7 +65,7 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 	connect(stdio, p.inner)
 
 	err = withChildren(ctx, func() (err error) {
-		if err = joinCpuset(c.spec.Cpuset); err == nil {
+		if err = joinCpuset(c.bornIn, "tasks", unix.Gettid()); err == nil {
 			err = c.inner.Run(p.inner)
 		}
 		far.Close()
@@ -73,6 +73,9 @@ func (c *Container) spawn(ctx context.Context, args []string, stdio api.Stdio, f
 			return err
 		}
 		if p.Pid, err = p.inner.Pid(); err != nil {
+			return err
+		}
+		if err := joinCpuset(c.movedTo, "cgroup.procs", p.Pid); err != nil {
 			return err
 		}
 		return plan.Run(near)

@@ -95,3 +95,16 @@ func TestCommandHasItsOwnPrivilegesAndNoneThatWereBorrowed(t *testing.T) {
 		})
 	}
 }
+
+// Docker in a task does this. On cgroup v1, a child of the cpuset that all tasks
+// share would stay, and keep Nomad from reserving any core that it has.
+func TestCgroupsThatAPrivilegedTaskMakesEndWithIt(t *testing.T) {
+	node, registry := onNode(t)
+	const script = "mkdir -p /sys/fs/cgroup/cpuset/made-by-a-task && echo made; " + idle
+	alloc := run(t, node, task(registry.Push(t, "app:1", images.Shell(t)), script, "privileged = true"))
+	alloc.WaitLog(t, "main", "made\n")
+	alloc.Job.Stop(t)
+	if left := node.Sh(t, "find /sys/fs/cgroup -name made-by-a-task 2>/dev/null || true"); left != "" { // other tasks' come and go
+		t.Errorf("the task has left %s", left)
+	}
+}

@@ -43,7 +43,7 @@ var accepted = []difference{
 	{"IPv6", []string{`scene: net/ipv6/conf/eth0/(accept_dad|accept_ra|addr_gen_mode):`}},
 	{"`NOMAD_ALLOC_DIR` and its like", []string{`^moved-secrets: \w+: (files|mounts): /(moved|secrets) `}},
 	{"A tmpfs at a `work_dir` that the image lacks", []string{`^workdir-at-a-tmpfs: \w+: (process: directory|files:) /work `}},
-	{"Cgroups", []string{`^no-network: \w+: cgroup: [\w=,]*:/`}},
+	{"Cgroups", []string{`^no-network: \w+: cgroup: [\w=,]*:/`, `^(privileged|capabilities): \w+: cgroup: cpuset:/`}},
 
 	// Where today's engine, containerd, runc and Nomad do as podns does.
 	{"File capabilities", []string{

@@ -38,6 +38,7 @@ func TestBesideDocker(t *testing.T) {
 	})
 	t.Run("reserved-core", func(t *testing.T) {
 		r.compare(t, "reserved-core", scene{hcl: "resources { cores = 1 }", alone: true})
+		r.compare(t, "reserved-core-admin", scene{hcl: "resources { cores = 1 }", keys: `cap_add = ["sys_admin"]`, alone: true})
 	})
 
 	// Nomad tells only docker that the mixed group is over, so its pod has had to wait for the collector.
