@@ -135,6 +135,7 @@ func TestForwardChainThatDrops(t *testing.T) {
 	for _, c := range []struct{ name, backend, drop string }{
 		{"nft policy", "nft", "-P FORWARD DROP"},
 		{"nft last rule", "nft", "-A FORWARD -j REJECT"},
+		{"nft last rule with a comment", "nft", `-A FORWARD -m comment --comment '999 "all" else' -j DROP`},
 		{"legacy policy", "legacy", "-P FORWARD DROP"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -224,5 +225,23 @@ func TestDiagnoseFollowsAForwardChainToItsEnd(t *testing.T) {
 		} else if err != nil {
 			t.Errorf("with %q: %v", rules, err)
 		}
+	}
+}
+
+func TestDiagnoseNamesARefusalThatIptablesJumpsTo(t *testing.T) {
+	for _, policy := range []string{"ACCEPT", "DROP"} {
+		t.Run(policy, func(t *testing.T) {
+			freshHost(t)
+			sh(t, "iptables-nft -P FORWARD "+policy+"; iptables-nft -N last; iptables-nft -A FORWARD -j last")
+			sh(t, `iptables-nft -A last -m comment --comment mail -m multiport -p tcp --dports 25,587 -j REJECT`)
+			n := New(Defaults())
+			addPod(t, n, "web")
+			testenv.Must(t, errors.Join(n.Diagnose()...))
+
+			sh(t, "iptables-nft -A last -m comment --comment rest -j REJECT")
+			wantError(t, errors.Join(n.Diagnose()...), "leads to a chain that refuses everything")
+			sh(t, "iptables-nft -I last 2 -i podns0 -j ACCEPT")
+			testenv.Must(t, errors.Join(n.Diagnose()...))
+		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -42,6 +43,14 @@ func (t *Table) Firewalls() []Firewall {
 		}
 	}
 	return found
+}
+
+// table is where nftables keeps the chain, unless it is a legacy one.
+func (f Firewall) table() *nftables.Table {
+	if f.IPv6 {
+		return &nftables.Table{Family: nftables.TableFamilyIPv6, Name: "filter"}
+	}
+	return &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "filter"}
 }
 
 func drops(chain *nftables.Chain) bool {
@@ -118,6 +127,9 @@ func runIptables(program string, args []string) (string, error) {
 	return string(out), nil
 }
 
+// refusesAll matches a listed rule that drops or rejects, and has no condition.
+const refusesAll = `^-A FORWARD (-m comment --comment ("([^"\\]|\\.)*"|[^"\s]+) )?-j (DROP$|REJECT( |$))`
+
 // missing returns the iptables commands that would let the bridge's traffic through.
 // The rules go last, or just before one that refuses everything, so the operator's
 // own rules still decide first.
@@ -129,9 +141,7 @@ func (f Firewall) missing(bridge string) ([][]string, error) {
 		return nil, err
 	}
 	rules := slices.DeleteFunc(strings.Split(listing, "\n"), func(line string) bool { return !strings.HasPrefix(line, "-A ") })
-	end := slices.IndexFunc(rules, func(rule string) bool {
-		return rule == "-A FORWARD -j DROP" || strings.HasPrefix(rule, "-A FORWARD -j REJECT")
-	})
+	end := slices.IndexFunc(rules, regexp.MustCompile(refusesAll).MatchString)
 	if end < 0 {
 		// Nothing tells of a change to a legacy policy, so be ready for it.
 		if !f.Drops && !f.Legacy {

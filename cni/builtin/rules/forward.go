@@ -62,6 +62,14 @@ func verdictOnAll(r rule) expr.Verdict {
 		case *expr.Counter, *expr.Log:
 		case *expr.Reject:
 			return expr.Verdict{Kind: expr.VerdictDrop}
+		case *expr.Match: // of iptables, as is a target
+			if e.Name != "comment" {
+				return expr.Verdict{Kind: expr.VerdictContinue}
+			}
+		case *expr.Target:
+			if e.Name == "REJECT" {
+				return expr.Verdict{Kind: expr.VerdictDrop}
+			}
 		case *expr.Verdict:
 			return *e
 		default:
