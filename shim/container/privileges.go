@@ -14,18 +14,19 @@ import (
 // capabilities returns those that the stage starts with, and notes in plan those
 // that the command is executed with. Root keeps the bounding set; others only the ambient one.
 //
-// As under docker, any user holds the bounding set up to that execve, if lent is set.
-// Under no_new_privs, a file's capabilities count only as far as they are already held.
+// Under no_new_privs, a file's capabilities count only as far as they are already permitted.
+// So if lent is set, any user is permitted the bounding set up to that execve, as under
+// docker. It is not effective, or the user could execute a file that is closed to it.
 //
 // Without no_new_privs, loading a seccomp filter takes SYS_ADMIN. The stage then
 // borrows that, and SETPCAP to give it back.
 func capabilities(process *specs.Process, lent bool, plan *stage.Plan) *configs.Capabilities {
 	bounding, ambient := process.Capabilities.Bounding, process.Capabilities.Ambient
-	permitted, carried := ambient, ambient // through the execve of the stage
+	effective, permitted, carried := ambient, ambient, ambient // the last, through the execve of the stage
 	switch {
 	case process.User.UID == 0:
-		permitted, carried, ambient = bounding, nil, nil
-	case lent:
+		effective, permitted, carried, ambient = bounding, bounding, nil, nil
+	case lent && process.NoNewPrivileges:
 		permitted, carried = bounding, bounding
 	}
 	var borrowed []string
@@ -33,11 +34,11 @@ func capabilities(process *specs.Process, lent bool, plan *stage.Plan) *configs.
 		borrowed = []string{"CAP_SYS_ADMIN", "CAP_SETPCAP"}
 	}
 	plan.Borrowed = privilege.Mask(borrowed) &^ privilege.Mask(bounding)
-	plan.Permitted, plan.Ambient = privilege.Mask(permitted), privilege.Mask(ambient)
+	plan.Effective, plan.Permitted, plan.Ambient = privilege.Mask(effective), privilege.Mask(permitted), privilege.Mask(ambient)
 	return &configs.Capabilities{
 		Bounding:    slices.Concat(bounding, borrowed),
 		Permitted:   slices.Concat(permitted, borrowed),
-		Effective:   permitted,
+		Effective:   effective,
 		Inheritable: slices.Concat(carried, borrowed),
 		Ambient:     slices.Concat(carried, borrowed),
 	}

@@ -84,7 +84,8 @@ static int settle_capabilities(const struct plan *plan)
 		if ((plan->borrowed >> cap & 1) && prctl(PR_CAPBSET_DROP, cap))
 			return 1;
 	for (int half = 0; half < 2; half++) {
-		sets[half].effective = sets[half].permitted = plan->permitted >> (32 * half);
+		sets[half].effective = plan->effective >> (32 * half);
+		sets[half].permitted = plan->permitted >> (32 * half);
 		sets[half].inheritable = plan->ambient >> (32 * half);
 	}
 	return syscall(SYS_capset, &header, sets) != 0;

@@ -41,7 +41,7 @@ type Plan struct {
 	FilterFlags uint32
 
 	// Capability masks. Borrowed ones leave the bounding set once the filter is loaded.
-	Borrowed, Permitted, Ambient uint64
+	Borrowed, Effective, Permitted, Ambient uint64
 
 	Paths     []string // where the command may be, in order
 	Args, Env []string
@@ -56,7 +56,8 @@ func (p *Plan) Run(socket *os.File) error {
 	}
 	text := strings.Join(all, "\x00") + "\x00"
 	header := C.struct_plan{
-		borrowed: C.uint64_t(p.Borrowed), permitted: C.uint64_t(p.Permitted), ambient: C.uint64_t(p.Ambient),
+		borrowed: C.uint64_t(p.Borrowed), effective: C.uint64_t(p.Effective),
+		permitted: C.uint64_t(p.Permitted), ambient: C.uint64_t(p.Ambient),
 		filter_flags: C.uint32_t(p.FilterFlags), filter_size: C.uint32_t(len(p.Filter)), strings_size: C.uint32_t(len(text)),
 		pathc: C.uint32_t(len(p.Paths)), argc: C.uint32_t(len(p.Args)), envc: C.uint32_t(len(p.Env)),
 	}

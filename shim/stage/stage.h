@@ -20,6 +20,7 @@
 struct plan {
 	uint64_t borrowed;  /* capabilities to drop from the bounding set */
 	uint64_t permitted; /* and what remains once they are returned */
+	uint64_t effective;
 	uint64_t ambient;
 	uint32_t flags;
 	uint32_t filter_flags;

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
+
 	"podns/test/cluster"
 	"podns/test/images"
 )
@@ -106,5 +108,18 @@ func TestCgroupsThatAPrivilegedTaskMakesEndWithIt(t *testing.T) {
 	alloc.Job.Stop(t)
 	if left := node.Sh(t, "find /sys/fs/cgroup -name made-by-a-task 2>/dev/null || true"); left != "" { // other tasks' come and go
 		t.Errorf("the task has left %s", left)
+	}
+}
+
+func TestUserCannotExecuteWhatIsClosedToIt(t *testing.T) {
+	node, registry := onNode(t)
+	image := registry.Push(t, "closed:1", images.Shell(t, images.Layer{
+		"/closed": {Content: compile(t, "privileges.c"), Mode: 0o4700},
+	}))
+	for _, keys := range []string{"", `security_opt = ["no-new-privileges"]`} {
+		alloc := node.Run(t, cluster.Group{Tasks: []cluster.Task{
+			{Name: "main", User: "1000", Config: fmt.Sprintf("image = %q\ncommand = \"/closed\"\n%s", image, keys)},
+		}}.Job())
+		alloc.WaitEvent(t, "main", api.TaskDriverFailure, "permission denied")
 	}
 }

@@ -133,7 +133,7 @@ func users(r rig) map[string]scene {
 		"file-capability":            {layers: shells, config: as("/capable/sh"), keys: confined, want: []string{"process: CapEff: 0000000000000400"}},
 		"file-capability-under-init": {layers: shells, config: as("/capable/sh"), keys: confined + "init = true", script: "grep ^Cap /proc/1/status"},
 		"file-capability-dropped":    {layers: shells, config: as("/capable/sh"), keys: `cap_drop = ["all"]`, starts: underNeither},
-		"command-of-roots":           {layers: shells, config: as("/closed/sh"), starts: underPodns, want: []string{"process: CapEff: 0000000000000000"}},
+		"command-of-roots":           {layers: shells, config: as("/closed/sh"), starts: underNeither},
 	}
 }
 
