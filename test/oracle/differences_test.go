@@ -29,13 +29,13 @@ var accepted = []difference{
 		`^volume-at-system-mounts: .*(/dev/shm|cgroup)`,
 	}},
 	{"`/etc/hosts`", []string{
-		`mounts: /etc/(hosts|hostname|resolv.conf) r[wo],`,
 		`podns: hosts: 127.0.1.1 `,
 		`^hosts-network: (podns: hosts: 192.0.2.9 known|docker: hosts: \S+ ip6-|docker: hosts: ::1 localhost)`,
 		`^bridge: docker: hosts: ff02::3 `,
 	}},
 	{"`/etc/resolv.conf`", []string{
 		`podns: resolv.conf: (nameserver 127\.53\.|search (default\.)?service\.nomad$)`,
+		`^bridge: (docker: mounts: /etc/resolv.conf ro|podns: mounts: /etc/resolv.conf rw)$`,
 		`docker: resolv.conf: (nameserver 198.18.0.1$|domain )`,
 	}},
 	{"Default ulimits", []string{`rlimits: Max open files `}}, // which Go programs, old runc among them, raise for themselves
@@ -57,8 +57,20 @@ var accepted = []difference{
 	{"runc", []string{`^mounts: \w+: scene: /local/inner regular empty file (755|644) 0:0`, `cgroup: cpu.weight:`}},
 }
 
+var (
+	// etcMount matches the mounts of files that podns keeps in memory, and Docker on its disk.
+	etcMount = regexp.MustCompile(`^(mounts: /etc/(?:hosts|hostname|resolv.conf) r[wo]),.*`)
+	// libcSignals matches 32 and 33, which Docker's tasks inherit from a test that make has spawned.
+	libcSignals = regexp.MustCompile(`^(process: SigIgn: 0{7})[01][08]`)
+)
+
 func judge(t *testing.T, scene string, docker, podns []string) {
 	t.Helper()
+	for _, facts := range [][]string{docker, podns} {
+		for i, fact := range facts {
+			facts[i] = libcSignals.ReplaceAllString(etcMount.ReplaceAllString(fact, "$1"), "${1}00")
+		}
+	}
 	var lines []string
 	for _, fact := range cluster.Inventory(docker).Without(podns) {
 		lines = append(lines, scene+": docker: "+fact)
