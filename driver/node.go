@@ -7,7 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -32,7 +32,7 @@ type node struct {
 	images  *images
 	metrics *metrics
 
-	stopWarning sync.Once
+	stopsUnknown atomic.Bool // and the log says so
 }
 
 // openNode returns the node, taking the data directory on first use.

@@ -47,13 +47,14 @@ func jobsStop(job cluster.Task, signal int, maxStop time.Duration) api.Stop {
 
 // learnStop tells a task's shim how its job wants it stopped. It tries until the task ends.
 func (n *node) learnStop(t *task) {
-	for pause := 100 * time.Millisecond; ; pause = min(2*pause, 5*time.Minute) {
+	for pause := 100 * time.Millisecond; ; pause = min(2*pause, time.Minute) {
 		job, err := n.nomad.Task(t.state.AllocID, t.state.Name)
 		stop := jobsStop(job, int(t.state.StopSignal), n.pods.MaxStop)
 		if err == nil {
 			err = t.SetStop(stop)
 		}
 		if err == nil {
+			n.stopsUnknown.Store(false)
 			n.log.Debug("read how to stop the task", "task", t.Record().ID, "signal", stop.Signal, "timeout", stop.Timeout.String())
 			return
 		}
@@ -62,10 +63,8 @@ func (n *node) learnStop(t *task) {
 			return
 		case <-time.After(pause):
 		}
-		if pause > time.Second { // a server may lag for a moment
-			n.stopWarning.Do(func() {
-				n.log.Warn("at a shutdown, tasks would not get their kill_signal and kill_timeout", "error", err)
-			})
+		if pause > time.Second && !n.stopsUnknown.Swap(true) { // a server may lag for a moment
+			n.log.Warn("at a shutdown, tasks would not get their kill_signal and kill_timeout", "error", err)
 		}
 	}
 }
