@@ -2,6 +2,7 @@ package shimctl
 
 import (
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/opencontainers/cgroups"
@@ -17,7 +18,8 @@ type home interface {
 }
 
 func findHome(maxStop time.Duration) (home, error) {
-	if systemd.IsRunningSystemd() {
+	// An agent in a container may see the host's /run, but its pids mean nothing there.
+	if first, _ := os.ReadFile("/proc/1/comm"); string(first) == "systemd\n" && systemd.IsRunningSystemd() {
 		return newScopes(maxStop), nil
 	}
 	shared := sharedCgroup("/podns")
