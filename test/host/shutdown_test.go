@@ -51,7 +51,8 @@ func startDatabase(t *testing.T, node *cluster.Node) *cluster.Alloc {
 					volume      = "data"
 					destination = "/data"
 				}`},
-			{Name: "deaf", Script: "trap '' INT TERM; while :; do sleep 1001 & wait; done", HCL: `
+			// As PID 1 without handlers, it hears no signal but SIGKILL.
+			{Name: "deaf", Script: "exec sleep 1001", Config: `pid_mode = "private"`, HCL: `
 				kill_timeout = "1s"
 				logs { disabled = true }`},
 		},
