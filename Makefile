@@ -66,7 +66,8 @@ lint: deps-build deps-lint ## Run golangci-lint
 vet: deps-build ## Run go vet
 	go vet -trimpath -tags $(TAGS),failpoints,e2e ./...
 
-test: need-root test-unit test-root test-e2e test-race ## Run all tiers of tests (root)
+# test-root runs every test that test-unit does.
+test: need-root test-root test-e2e test-race ## Run all tiers of tests (root)
 
 test-unit: deps-build ## Run the tests that need no privileges
 	go test $(RACE) $(TESTFLAGS) $(PACKAGES)
