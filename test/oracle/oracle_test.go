@@ -72,11 +72,18 @@ func (r rig) mixedGroup(t *testing.T) *cluster.Alloc {
 		for _, driver := range []string{"docker", "podns"} {
 			testenv.WantContains(t, alloc.WaitHTTP(t, driver, "/"), driver)
 		}
-		// Through a file, since the docker driver can lose the end of a session's output.
+		// Through a file, since the docker driver can end a session before its command has begun.
 		look := func(task string) string {
-			alloc.Sh(t, task, "exec >/local/seen; wget -qO- http://127.0.0.1:80 http://127.0.0.1:81; cat /alloc/data/*; readlink /proc/self/ns/net; hostname -i")
-			seen, err := os.ReadFile(alloc.Path(task + "/local/seen"))
-			testenv.Must(t, err)
+			alloc.Sh(t, task, `exec >/local/seen.partial
+				wget -qO- http://127.0.0.1:80 http://127.0.0.1:81; cat /alloc/data/*; readlink /proc/self/ns/net; hostname -i
+				mv /local/seen.partial /local/seen`)
+			path := alloc.Path(task + "/local/seen")
+			var seen []byte
+			testenv.Eventually(t, func() (err error) {
+				seen, err = os.ReadFile(path)
+				return err
+			})
+			testenv.Must(t, os.Remove(path))
 			return string(seen)
 		}
 		docker, podns := look("docker"), look("podns")
