@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"sync"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fscommon"
@@ -15,7 +16,10 @@ import (
 
 // Cgroup is a task's cgroup, which need not exist. It is the one sure way to reach
 // a task's processes, also when their parent is gone: it never holds a stranger.
-type Cgroup struct{ manager cgroups.Manager }
+type Cgroup struct {
+	manager cgroups.Manager
+	killing sync.Mutex // so that no kill thaws what another needs frozen
+}
 
 // Open takes a path below the root of each hierarchy.
 func Open(path string) (*Cgroup, error) {
@@ -26,7 +30,7 @@ func Open(path string) (*Cgroup, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open cgroup %q: %w", path, err)
 	}
-	return &Cgroup{m}, nil
+	return &Cgroup{manager: m}, nil
 }
 
 // Pids lists the processes in the cgroup and beneath it.
@@ -59,6 +63,8 @@ func (c *Cgroup) occupied() (bool, error) {
 
 // Kill sends SIGKILL to every process in the cgroup.
 func (c *Cgroup) Kill() error {
+	c.killing.Lock()
+	defer c.killing.Unlock()
 	if occupied, err := c.occupied(); !occupied {
 		return err
 	}
